@@ -1,0 +1,25 @@
+"""Declare, train and diagnose variational auto-encoders on Pyro and NumPyro."""
+
+from ppl_vae.diagnostics import Report, Score, diagnose, evaluate, log_densities
+from ppl_vae.errors import CheckpointError, DataError, EagerWarning, ProgramError
+from ppl_vae.loading import load
+from ppl_vae.objectives import ELBO
+from ppl_vae.training import History, fit
+from ppl_vae.vae import VAE
+
+__all__ = [
+    "ELBO",
+    "VAE",
+    "CheckpointError",
+    "DataError",
+    "EagerWarning",
+    "History",
+    "ProgramError",
+    "Report",
+    "Score",
+    "diagnose",
+    "evaluate",
+    "fit",
+    "load",
+    "log_densities",
+]

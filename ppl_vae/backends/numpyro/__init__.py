@@ -1,0 +1,62 @@
+"""The NumPyro back end, on jax."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+from ppl_vae.backends.numpyro import kernels, modules, sites, stock, transforms
+from ppl_vae.backends.numpyro.engine import NumPyroEngine
+from ppl_vae.backends.numpyro.optimizers import make_optimizer
+from ppl_vae.backends.numpyro.store import NumPyroStore
+from ppl_vae.backends.protocol import Array, Backend
+
+
+class NumPyroBackend:
+    name = "numpyro"
+    xp: Any = jnp
+    dist: Any = dist
+    nn: Any = kernels
+
+    sample = staticmethod(numpyro.sample)
+    plate = staticmethod(numpyro.plate)
+    param = staticmethod(numpyro.param)
+    factor = staticmethod(numpyro.factor)
+    deterministic = staticmethod(numpyro.deterministic)
+    stop_gradient = staticmethod(jax.lax.stop_gradient)
+    asarray = staticmethod(jax.device_put)
+    rescore = staticmethod(sites.rescore)
+    closed_form_kl = staticmethod(sites.closed_form_kl)
+    point_estimate = staticmethod(sites.point_estimate)
+    vectorize = staticmethod(transforms.vectorize)
+    compile = staticmethod(transforms.compile)
+    sketch = staticmethod(transforms.sketch)
+    usage = staticmethod(transforms.usage)
+    store = staticmethod(NumPyroStore)
+    optimizer = staticmethod(make_optimizer)
+    engine = staticmethod(NumPyroEngine)
+    stock_elbo = staticmethod(stock.describe)
+
+    def module(self, name: str, net: Any) -> Any:
+        if hasattr(net, "bind_weights"):
+            return net.bind_weights(self, name)
+        return modules.register(name, net)
+
+    def mask(self, mask: Array) -> Any:
+        return numpyro.handlers.mask(mask=mask)
+
+    def to_numpy(self, tree: Any) -> Any:
+        return jax.tree.map(np.array, tree)
+
+    def describe(self, device: Any) -> str:
+        return str(device.device_kind)
+
+    def uniform(self, like: Array) -> Array:
+        return jax.random.uniform(numpyro.prng_key(), like.shape, like.dtype)
+
+
+def backend() -> Backend:
+    return NumPyroBackend()

@@ -1,0 +1,53 @@
+"""Adam, and users' own optax and NumPyro optimizers; see `protocol.Optimizer`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpyro
+import optax
+from jax import Array
+
+from ppl_vae.backends.protocol import Arrays, Optimizer
+
+
+class _Rule(NamedTuple):
+    init: Callable[[Arrays], Any]
+    apply: Callable[[Arrays, Arrays, Any, Array], tuple[Arrays, Any]]
+
+    def update(
+        self, weights: Arrays, gradients: Arrays, state: Any, rate: Array, active: Array | None
+    ) -> tuple[Arrays, Any]:
+        def apply() -> tuple[Arrays, Any]:
+            return self.apply(weights, {name: gradients[name] for name in weights}, state, rate)
+
+        return apply() if active is None else jax.lax.cond(active, apply, lambda: (weights, state))
+
+
+def _from_optax(at_rate: Callable[[Any], Any]) -> Any:
+    def apply(weights: Arrays, gradients: Arrays, state: Any, rate: Array) -> tuple[Arrays, Any]:
+        updates, state = at_rate(rate).update(gradients, state, weights)
+        return optax.apply_updates(weights, updates), state
+
+    return _Rule(at_rate(0.0).init, apply)
+
+
+def _from_numpyro(native: Any) -> Any:
+    def apply(weights: Arrays, gradients: Arrays, state: Any, rate: Array) -> tuple[Arrays, Any]:
+        state = native.update(gradients, state, value=float("nan"))  # only line searches read it
+        return native.get_params(state), state
+
+    return _Rule(native.init, apply)
+
+
+def make_optimizer(native: Any) -> Optimizer:
+    if native is None:
+        return _from_optax(optax.adam)
+    if isinstance(native, optax.GradientTransformation):
+        return _from_optax(lambda rate: native)
+    if isinstance(native, numpyro.optim._NumPyroOptim):
+        return _from_numpyro(native)
+    raise TypeError(
+        "On backend='numpyro', optimizer= takes an optax or a numpyro.optim optimizer, not "
+        f"{type(native).__name__}."
+    )

@@ -1,0 +1,79 @@
+"""Seeding, vectorizing, compiling and analyzing jax functions."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro
+from jax.extend.core import jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from ppl_vae.backends.protocol import Arrays, Usage
+
+
+@contextmanager
+def seeded(key: Any) -> Iterator[None]:
+    """Seeded noise, and no validation: under jit it gives a silent -inf, not an error."""
+    with (
+        numpyro.handlers.block(),
+        numpyro.handlers.seed(rng_seed=key),
+        numpyro.validation_enabled(False),
+    ):
+        yield
+
+
+def _with_seed(fn: Callable[..., Any]) -> Callable[..., Any]:
+    def call(seed: Any, *arrays: Any) -> Any:
+        with seeded(jax.random.key(seed)), jax.default_matmul_precision("highest"):
+            return fn(*arrays)
+
+    return call
+
+
+def compile(fn: Callable[..., Any], device: Any) -> Callable[..., Any]:
+    compiled = jax.jit(_with_seed(fn))
+
+    def call(seed: int, *arrays: Any) -> Any:
+        with jax.default_device(device):
+            return compiled(np.uint32(seed), *arrays)
+
+    return call
+
+
+def sketch(fn: Callable[..., Any], device: Any, *arrays: Any) -> Any:
+    results = []
+    jax.eval_shape(lambda *args: results.append(_with_seed(fn)(*args)), np.uint32(0), *arrays)
+    return results[0]
+
+
+def vectorize(fn: Callable[[Any], Any], inputs: Any, count: int, noise: str) -> Any:
+    def one(key: Any, x: Any) -> Any:
+        with numpyro.handlers.seed(rng_seed=key):
+            return fn(x)
+
+    key = numpyro.prng_key()
+    if count == 1:
+        return jax.tree.map(lambda x: x[None], one(key, jax.tree.map(lambda x: x[0], inputs)))
+    if noise == "same":
+        return jax.vmap(one, in_axes=(None, 0), axis_size=count)(key, inputs)
+    return jax.vmap(one)(jax.random.split(key, count), inputs)
+
+
+def _draws_noise(jaxpr: Any) -> bool:
+    return any(
+        equation.primitive.name in ("random_bits", "random_gamma")
+        or any(map(_draws_noise, jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
+
+
+def usage(fn: Callable[..., Any], device: Any, weights: Arrays, *arrays: Any) -> Usage:
+    def of_list(values: list[Any], *rest: Any) -> Any:
+        return _with_seed(fn)(np.uint32(0), dict(zip(weights, values, strict=True)), *rest)
+
+    jaxpr = jax.make_jaxpr(of_list)(list(weights.values()), *arrays).jaxpr
+    jaxpr, needed = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    used = frozenset(name for name, flag in zip(weights, needed, strict=False) if flag)
+    return Usage(used, _draws_noise(jaxpr))

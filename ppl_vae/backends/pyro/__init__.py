@@ -1,0 +1,80 @@
+"""The Pyro back end, on torch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import array_api_compat.torch as xp
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from torch.utils._pytree import tree_map_only
+
+from ppl_vae.backends.protocol import Array, Backend
+from ppl_vae.backends.pyro import kernels, sites, stock, transforms
+from ppl_vae.backends.pyro.engine import PyroEngine
+from ppl_vae.backends.pyro.optimizers import make_optimizer
+from ppl_vae.backends.pyro.store import PyroStore
+
+
+class PyroBackend:
+    name = "pyro"
+    xp: Any = xp
+    dist: Any = dist
+    nn: Any = kernels
+
+    sample = staticmethod(pyro.sample)
+    plate = staticmethod(pyro.plate)
+    factor = staticmethod(pyro.factor)
+    deterministic = staticmethod(pyro.deterministic)
+    rescore = staticmethod(sites.rescore)
+    closed_form_kl = staticmethod(sites.closed_form_kl)
+    point_estimate = staticmethod(sites.point_estimate)
+    vectorize = staticmethod(transforms.vectorize)
+    compile = staticmethod(transforms.compile)
+    usage = staticmethod(transforms.usage)
+    store = staticmethod(PyroStore)
+    optimizer = staticmethod(make_optimizer)
+    engine = staticmethod(PyroEngine)
+    stock_elbo = staticmethod(stock.describe)
+
+    def param(self, name: str, init: np.ndarray) -> Array:
+        return pyro.param(name, lambda: torch.tensor(init))
+
+    def module(self, name: str, net: Any) -> Any:
+        if hasattr(net, "bind_weights"):
+            return net.bind_weights(self, name)
+        if not isinstance(net, torch.nn.Module):
+            raise TypeError(
+                f"On backend='pyro', {name} must be a torch.nn.Module, not {type(net).__name__}. "
+                "flax and equinox modules need backend='numpyro'."
+            )
+        return pyro.module(name, net)
+
+    def mask(self, mask: Array) -> Any:
+        return pyro.poutine.mask(mask=mask)
+
+    def asarray(self, array: Any, device: Any) -> Array:
+        if isinstance(array, np.ndarray) and not (array.flags.writeable and array.flags.carray):
+            array = np.array(array, order="C")
+        tensor = torch.as_tensor(array, device=device)
+        return tensor.to(torch.get_default_dtype()) if tensor.is_floating_point() else tensor
+
+    def to_numpy(self, tree: Any) -> Any:
+        return tree_map_only(torch.Tensor, lambda x: x.numpy(force=True).copy(), tree)
+
+    def describe(self, device: Any) -> str:
+        return torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
+
+    def stop_gradient(self, x: Array) -> Array:
+        return x.detach()
+
+    def uniform(self, like: Array) -> Array:
+        return torch.rand_like(like)
+
+    def sketch(self, fn: Callable[..., Any], device: Any, *arrays: Any) -> Any:
+        return transforms.compile(fn, device)(0, *arrays)
+
+
+def backend() -> Backend:
+    return PyroBackend()

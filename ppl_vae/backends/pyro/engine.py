@@ -1,0 +1,162 @@
+"""The training loop on torch: a traced step, replayed as a CUDA graph on a GPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ppl_vae.backends.protocol import (
+    Arrays,
+    Batch,
+    Gradient,
+    Loss,
+    Plan,
+    Program,
+    State,
+    Step,
+)
+from ppl_vae.backends.pyro.optimizers import Native
+from ppl_vae.backends.pyro.traced import Traced
+from ppl_vae.backends.pyro.transforms import isolated, reseed
+
+
+def _gradient_of(loss: Loss) -> Gradient:
+    def gradient(weights: Arrays, *inputs: Any) -> tuple[Arrays, Any]:
+        with torch.enable_grad():
+            value, outputs = loss(weights, *inputs)
+            found = torch.autograd.grad(value, list(weights.values()), materialize_grads=True)
+        return dict(zip(weights, map(_laid_out, found, weights.values()), strict=True)), outputs
+
+    return gradient
+
+
+def _laid_out(gradient: Tensor, weight: Tensor) -> Tensor:
+    """The fused optimizer walks a weight and its gradient in memory order."""
+    if gradient.stride() == weight.stride():
+        return gradient
+    return torch.empty_like(weight).copy_(gradient)
+
+
+class PyroEngine:
+    """See `protocol.Engine`. The state's tensors are updated in place, so a graph can hold them."""
+
+    def __init__(
+        self,
+        loss: Loss,
+        make_step: Callable[[Gradient], Step],
+        state: State,
+        data: Batch,
+        programs: tuple[Program, ...],
+        fast: bool,
+    ) -> None:
+        self.state, self.data, self.device = state, data, data[0].device
+        self.chunk = 2048 if self.device.type == "cuda" else 256
+        self.gradient = Traced(_gradient_of(loss), programs, self.device)
+        self.gradient.why_eager = "fast=False"
+        self.step = make_step(self.gradient)
+        self.to_trace = fast
+        self.cuda_graph: Any = None
+        self.names: list[str] = []
+
+    @property
+    def mode(self) -> str:
+        if self.gradient.graph is None:
+            return f"eager, because {self.gradient.why_eager}"
+        return "CUDA graph" if self.cuda_graph else "traced"
+
+    def run(self, plan: Plan, tick: Callable[[int], object]) -> dict[str, np.ndarray]:
+        steps = list(zip(*(torch.as_tensor(x, device=self.device) for x in plan), strict=True))
+        with isolated(self.device, self.state.seed), torch.no_grad():
+            if self.to_trace:
+                self.to_trace = False
+                self.prepare(*steps[0])
+            saved = self.snapshot() if self.gradient.graph else None
+            metrics = self.take(steps, tick)
+            if not self.with_inputs(self.gradient.confirm, *steps[-1]):
+                self.cuda_graph = None
+                self.restore(saved)
+                metrics = self.take(steps, tick)
+        return dict(zip(self.names, metrics.numpy(force=True).T, strict=True))
+
+    def take(self, steps: list[tuple[Tensor, ...]], tick: Callable[[int], object]) -> Tensor:
+        seed, metrics = self.state.seed + int(self.state.counter), []
+        for done, inputs in enumerate(steps):
+            reseed(self.device, seed + done)
+            metrics.append(self.replay(*inputs) if self.cuda_graph else self.advance(*inputs))
+            tick(done + 1)
+        return torch.stack(metrics)
+
+    def gather(self, rows: Tensor) -> Batch:
+        return tuple(array.index_select(0, rows) for array in self.data)
+
+    def advance(self, rows: Tensor, row_mask: Tensor, rates: Tensor) -> Tensor:
+        state, metrics = self.step(self.state, self.gather(rows), row_mask, rates)
+        for ours, new in (
+            (self.state.buffers, state.buffers),
+            (self.state.averages, state.averages),
+        ):
+            for name in ours:
+                ours[name].copy_(new[name])
+        self.state.counter.copy_(state.counter)
+        self.names = self.names or list(metrics)
+        return torch.stack([metrics[name] for name in self.names])
+
+    def with_inputs(self, fn: Callable[..., Any], rows: Tensor, row_mask: Tensor, _: Tensor) -> Any:
+        state = self.state
+        return fn(state.weights, state.buffers, self.gather(rows), row_mask, state.counter)
+
+    def prepare(self, rows: Tensor, row_mask: Tensor, rates: Tensor) -> None:
+        # Trace and check on different rows, so that data frozen into the trace shows.
+        self.with_inputs(self.gradient.trace, (rows + 1) % len(self.data[0]), row_mask, rates)
+        self.with_inputs(self.gradient.confirm, rows, row_mask, rates)
+        if self.gradient.graph and self.device.type == "cuda" and not self.native_optimizers():
+            saved = self.snapshot()
+            try:
+                self.capture(rows, row_mask, rates)
+            except RuntimeError:  # some kernels read the host; the traced graph still serves
+                self.cuda_graph = None
+            self.restore(saved)
+
+    def capture(self, *inputs: Tensor) -> None:
+        self.inputs = [x.clone() for x in inputs]
+        with torch.cuda.device(self.device):
+            stream = torch.cuda.Stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):  # libraries must set themselves up before a capture
+                for _ in range(3):
+                    self.advance(*self.inputs)
+            torch.cuda.current_stream().wait_stream(stream)
+            self.cuda_graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self.cuda_graph):
+                self.output = self.advance(*self.inputs)
+
+    def replay(self, *inputs: Tensor) -> Tensor:
+        for held, new in zip(self.inputs, inputs, strict=True):
+            held.copy_(new)
+        self.cuda_graph.replay()
+        return self.output.clone()
+
+    def native_optimizers(self) -> list[Native]:
+        return [part for part in tree_leaves(self.state) if isinstance(part, Native)]
+
+    def tensors(self) -> list[Tensor]:
+        return [part for part in tree_leaves(self.state) if isinstance(part, Tensor)]
+
+    def skip(self) -> None:
+        self.state.counter.add_(1)
+
+    def snapshot(self) -> Any:
+        return (
+            [tensor.detach().clone() for tensor in self.tensors()],
+            [optimizer.snapshot() for optimizer in self.native_optimizers()],
+        )
+
+    def restore(self, snapshot: Any) -> None:
+        tensors, optimizers = snapshot
+        for tensor, saved in zip(self.tensors(), tensors, strict=True):
+            tensor.data.copy_(saved)
+        for optimizer, saved in zip(self.native_optimizers(), optimizers, strict=True):
+            optimizer.restore(saved)

@@ -1,0 +1,87 @@
+"""Rewrites of a traced graph that leave its results unchanged.
+
+The graph holds the backward pass too, and runs with autograd off.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+aten = torch.ops.aten
+# Each call of these makes memory that a kernel may write to without declaring it.
+FRESH = {aten.clone, aten.empty, aten.empty_like, aten.new_empty, aten.native_batch_norm}
+SMALLEST_ONEDNN_PRODUCT = 2**21
+
+
+def _is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def _written(node: Node) -> list[Node]:
+    schema = getattr(node.target, "_schema", None)
+    return node.all_input_nodes if schema and schema.is_mutable else []
+
+
+def _may_alias_input(node: Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    if schema is None or node.target is aten._unsafe_view.default:
+        return node.op == "call_function"
+    return any(result.alias_info for result in schema.returns)
+
+
+def merge_repeats(module: GraphModule) -> GraphModule:
+    """Compute equal pure nodes once, as when a model and a guide share a network."""
+    graph = module.graph
+    memory: dict[Node, Node] = {}
+    for node in graph.nodes:
+        aliases = _may_alias_input(node) and node.all_input_nodes
+        memory[node] = memory[node.all_input_nodes[0]] if aliases else node
+    changing = {memory[target] for node in graph.nodes for target in _written(node)}
+    first: dict[Any, Node] = {}
+    for node in list(graph.nodes):
+        if node.op != "call_function" or any(
+            memory[part] in changing for part in (node, *node.all_input_nodes)
+        ):
+            continue
+        if node.target is aten.detach.default:
+            twin = node.args[0]
+        elif _is_random(node) or getattr(node.target, "overloadpacket", None) in FRESH:
+            continue
+        else:
+            twin = first.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
+        if twin is not node:
+            node.replace_all_uses_with(twin)
+            graph.erase_node(node)
+    graph.eliminate_dead_code(lambda node: node.is_impure() or _is_random(node))
+    module.recompile()
+    return module
+
+
+def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left, _dense(right).T, bias, "none", [], "")
+
+
+def _dense(matrix: Tensor) -> Tensor:
+    return matrix if matrix.T.is_contiguous() else matrix.contiguous()
+
+
+def with_onednn(module: GraphModule) -> GraphModule:
+    """Send large float32 products to oneDNN, which uses AVX-512 on CPUs where MKL does not."""
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return module
+    graph = copy.deepcopy(module.graph)
+    for node in graph.nodes:
+        if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
+            continue
+        *bias, left, right = (part.meta["val"] for part in node.args)
+        if (
+            left.dtype == torch.float32
+            and left.is_cpu
+            and left.numel() * right.shape[1] >= SMALLEST_ONEDNN_PRODUCT
+            and all(x.shape == right.shape[1:] and x.is_contiguous() for x in bias)
+        ):
+            node.target, node.args = onednn_product, (*node.args[-2:], *node.args[:-2])
+    return GraphModule(module, graph)

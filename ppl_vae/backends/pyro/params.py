@@ -1,0 +1,138 @@
+"""Answering a program's param statements from one VAE's own tensors."""
+
+import inspect
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import pyro
+import torch
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+from torch.distributions import constraints, transform_to
+from torch.nn import Parameter
+
+from ppl_vae.errors import ProgramError
+
+# What VAEs have put into Pyro's global store, which other VAEs must not take for the user's.
+_published: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+
+
+class Param(NamedTuple):
+    tensor: Tensor
+    constraint: Any
+
+    def value(self) -> Tensor:
+        return transform_to(self.constraint)(self.tensor)
+
+    def set(self, name: str, value: Any) -> None:
+        self.tensor.data.copy_(self.unconstrained(name, value))
+
+    def unconstrained(self, name: str, value: Any) -> Tensor:
+        value = torch.as_tensor(value).detach().to(self.tensor)
+        if value.shape != self.value().shape:
+            shapes = f"{tuple(self.value().shape)}, not {tuple(value.shape)}"
+            raise ValueError(f"Parameter {name!r} has shape {shapes}.")
+        if not self.constraint.check(value).all():
+            raise ValueError(f"The value for {name!r} breaks its constraint, {self.constraint}.")
+        return transform_to(self.constraint).inv(value)
+
+
+def _asked_to_update_module() -> bool:
+    """Whether the caller is `pyro.module(..., update_module_params=True)`."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not pyro.module.__code__:
+        frame = frame.f_back
+    return bool(frame and frame.f_locals["update_module_params"])
+
+
+class Params:
+    """A module's tensors are used in place. Other parameters are copies that only this VAE has."""
+
+    def __init__(self, inherit: bool) -> None:
+        self.inherit = inherit
+        self.by_name: dict[str, Param] = {}
+        self.pending: dict[str, Any] = {}
+        self.used: dict[str, None] = {}
+
+    def name_of(self, site: str, param: Param, outer: dict[str, Any]) -> str:
+        """Adopt a module's tensor. Two tensors under one site name both get a name."""
+        known = self.by_name.get(site)
+        if known and known.tensor is param.tensor:
+            return site
+        for name, other in self.by_name.items():
+            if other.tensor is param.tensor:
+                return name
+        if site in outer["params"] and _asked_to_update_module():
+            param.tensor.data.copy_(outer["params"][site])
+        name, count = site, 1
+        while name in self.by_name and isinstance(self.by_name[name].tensor, Parameter):
+            count += 1
+            name = f"{site}#{count}"
+        return self.adopt(name, param)
+
+    def create(self, site: str, init: Any, constraint: Any, outer: dict[str, Any]) -> str:
+        trained = outer["params"].get(site)
+        if trained is not None and (
+            init is None or (self.inherit and id(trained) not in _published)
+        ):
+            tensor, constraint = trained, outer["constraints"][site]
+        elif init is None:
+            raise ProgramError(f"pyro.param({site!r}) has no value yet. Give it an initial one.")
+        else:
+            tensor = transform_to(constraint).inv(init() if callable(init) else init)
+        tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
+        return self.adopt(site, Param(tensor.requires_grad_(), constraint))
+
+    def adopt(self, name: str, param: Param) -> str:
+        if name in self.pending:
+            param.set(name, self.pending.pop(name))
+        self.by_name[name] = param
+        return name
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        """Answer param statements, with Pyro's global store set aside."""
+        store = pyro.get_param_store()
+        outer = {"params": store._params, "constraints": store._constraints}
+        names = store._param_to_name
+        store.clear()
+        try:
+            with _Answer(self, outer):
+                yield
+        finally:
+            store._params, store._constraints = outer["params"], outer["constraints"]
+            store._param_to_name = names
+
+    def publish(self) -> None:
+        """Show the tensors in Pyro's global store, without displacing any of the user's."""
+        store = pyro.get_param_store()
+        for name, (tensor, constraint) in self.by_name.items():
+            store._param_to_name[tensor] = name
+            if name not in store or id(store._params[name]) in _published:
+                store._params[name], store._constraints[name] = tensor, constraint
+                _published[id(tensor)] = tensor
+
+
+class _Answer(Messenger):
+    def __init__(self, params: Params, outer: dict[str, Any]) -> None:
+        super().__init__()
+        self.params, self.outer = params, outer
+
+    def _pyro_param(self, msg: dict[str, Any]) -> None:
+        site, init = (*msg["args"], None)[:2]
+        constraint = msg["kwargs"].get("constraint", constraints.real)
+        store = pyro.get_param_store()
+        placed = store._params.get(site)
+        if isinstance(init, Parameter) and constraint is constraints.real:
+            name = self.params.name_of(site, Param(init, constraint), self.outer)
+        elif isinstance(placed, Parameter):  # a PyroParam puts itself into the store
+            name = self.params.name_of(site, Param(placed, store._constraints[site]), self.outer)
+        elif site in self.params.by_name:
+            name = site
+        else:
+            name = self.params.create(site, init, constraint, self.outer)
+        self.params.used[name] = None
+        store._params[site], store._constraints[site] = self.params.by_name[name]
+        msg["name"], msg["value"] = name, store[site]

@@ -1,0 +1,143 @@
+"""Recording a Pyro program's sample statements as `Site`s."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import array_api_compat.torch as xp
+import pyro.distributions as dist
+import torch
+from pyro.distributions.torch_distribution import ExpandedDistribution, MaskedDistribution
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ppl_vae.backends.protocol import Arrays, Intervention
+from ppl_vae.backends.site import Kind, Plate, Site, base_of, refuse_own_subsampling, scored, unwrap
+from ppl_vae.errors import ProgramError
+
+WRAPPERS = (
+    dist.Independent,
+    torch.distributions.Independent,
+    MaskedDistribution,
+    ExpandedDistribution,
+)
+
+
+class _OutOfPlaceNoise(TorchFunctionMode):
+    """torch's samplers fill an empty tensor in place, which vmap cannot vary by particle."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.normal_ and len(args) == 1 and not kwargs:
+            return torch.randn(args[0].shape, dtype=args[0].dtype, device=args[0].device)
+        if func in (Tensor.uniform_, Tensor.exponential_, Tensor.cauchy_):
+            args = (torch.rand_like(args[0]), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
+def _kind(msg: dict[str, Any]) -> Kind:
+    if msg["infer"].get("_deterministic"):
+        return "deterministic"
+    if isinstance(base_of(msg["fn"], WRAPPERS), dist.Unit):
+        return "factor"
+    return "observed" if msg["is_observed"] else "latent"
+
+
+class Recorder(Messenger):
+    """Applies an intervention and records the sites. Outer handlers see nothing."""
+
+    def __init__(self, how: Intervention) -> None:
+        super().__init__()
+        self.how = how
+        self.sites: dict[str, Site] = {}
+        self.subsamples: Arrays = {}
+
+    def _process_message(self, msg: dict[str, Any]) -> None:
+        msg["stop"] = True
+        if msg["type"] != "sample":
+            return
+        name, fn = msg["name"], msg["fn"]
+        if site_is_subsample(msg):
+            if (fn.subsample_size or 0) > fn.size:
+                raise refuse_own_subsampling(name)
+            msg["value"] = self.how.given.get(name, msg["value"])
+            return
+        msg["kind"] = kind = _kind(msg)
+        if (kind == "latent" and msg["value"] is None) or (kind == "observed" and self.how.free):
+            value = self.how.given.get(name)
+            if value is None and self.how.choose:
+                value = self.how.choose(name, fn)
+            if value is None:
+                with _OutOfPlaceNoise():
+                    value = fn(*msg["args"], **msg["kwargs"])
+            msg["value"] = value
+
+    def _postprocess_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] != "sample":
+            return
+        name = msg["name"]
+        if site_is_subsample(msg):
+            if len(msg["value"]) < msg["fn"].size:
+                self.subsamples[name] = msg["value"]
+            return
+        if name in self.sites:
+            raise ProgramError(f"Two sites are named {name!r}. Give each its own name.")
+        plates = tuple(
+            Plate(frame.name, frame.dim, frame.size, frame.full_size or frame.size)
+            for frame in msg["cond_indep_stack"]
+            if frame.vectorized
+        )
+        site = Site(
+            name,
+            msg["kind"],
+            torch.as_tensor(msg["value"]),
+            msg["fn"],
+            mask=msg["mask"],
+            scale=msg["scale"],
+            plates=tuple(_sized(plate, msg["fn"]) for plate in plates),
+            infer=msg["infer"],
+            reparameterized=msg["fn"].has_rsample,
+        )
+        self.sites[name] = unwrap(site, WRAPPERS)
+
+
+def _sized(plate: Plate, fn: Any) -> Plate:
+    """A plate declared without a size takes it from the distribution."""
+    if plate.size != -1:
+        return plate
+    size = fn.batch_shape[plate.dim] if len(fn.batch_shape) >= -plate.dim else 1
+    return plate._replace(size=size, full_size=size)
+
+
+def rescore(site: Site, value: Tensor) -> Site:
+    base = site.base
+
+    def log_prob(x: Tensor) -> Tensor:
+        if not (x.is_floating_point() or isinstance(base, torch.distributions.Categorical)):
+            x = x.to(torch.get_default_dtype())
+        return base.log_prob(x)
+
+    def feasible(x: Tensor) -> Tensor:
+        zeros = torch.zeros_like(x)
+        if site.discrete:
+            return zeros
+        return torch.distributions.transform_to(base.support)(zeros).detach()
+
+    return scored(xp, replace(site, value=value), log_prob, feasible)
+
+
+def closed_form_kl(q: Any, p: Any) -> Tensor | None:
+    try:
+        return torch.distributions.kl_divergence(q, p)
+    except NotImplementedError:
+        return None
+
+
+def point_estimate(distribution: Any) -> Tensor:
+    base = base_of(distribution, WRAPPERS)
+    categorical = isinstance(base, torch.distributions.Categorical)
+    value = base.logits.argmax(-1) if categorical else base.mean
+    return value.expand(distribution.shape())

@@ -1,0 +1,204 @@
+"""The weights and buffers of a Pyro model and guide; see `protocol.Store`."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ppl_vae.backends.protocol import Arrays, Intervention, Program, Weighting
+from ppl_vae.backends.pyro import modules, stock
+from ppl_vae.backends.pyro.params import Params
+from ppl_vae.backends.pyro.sites import Recorder, rescore
+from ppl_vae.backends.pyro.transforms import autograd_leaves, isolated
+from ppl_vae.backends.reachable import switched
+from ppl_vae.backends.site import Trace, refuse_unknown
+from ppl_vae.errors import ProgramError
+
+
+class PyroStore:
+    untouched = False  # a module does not tell whether it has been trained
+
+    def __init__(self, programs: tuple[Program, ...], inherit: bool) -> None:
+        self.programs = programs
+        self.device: Any = torch.device("cpu")
+        self.sites = Params(inherit)
+        self.modules: dict[Module, str] = {}
+        self.slots: dict[str, modules.Slot] = {}
+        self.unregistered: Arrays = {}
+        self.discovered = False
+        self.must_be_complete: set[str] | None = None
+
+    @property
+    def weights(self) -> Arrays:
+        return {n: p.tensor for n, p in self.sites.by_name.items() if p.tensor.requires_grad}
+
+    @property
+    def buffers(self) -> Arrays:
+        return {name: module._buffers[key] for name, (module, key) in self.slots.items()}
+
+    @property
+    def constants(self) -> Arrays:
+        frozen = {n: p.tensor for n, p in self.sites.by_name.items() if not p.tensor.requires_grad}
+        return frozen | self.unregistered
+
+    def discover(self, run_all: Callable[[], list[Trace]], seed: int) -> None:
+        modules.add_reachable(self.programs, self.modules)
+        self.device = next((x.device for m in self.modules for x in m.parameters()), self.device)
+        with isolated(self.device, seed), torch.enable_grad():
+            with modules.adding_called(self.modules):
+                run_all()  # lazy modules and autoguides settle in their first run
+            modules.add_reachable(self.programs, self.modules)
+            self.refuse_unregistered(run_all())
+            # Pyro registers no frozen weight. Thaw them, so that names do not depend on freezing.
+            frozen = [x for x in self.module_weights() if x.is_floating_point()]
+            self.sites.used.clear()
+            with switched(((x, "requires_grad", True) for x in frozen), setattr):
+                run_all()
+        self.sites.by_name = {name: self.sites.by_name[name] for name in self.sites.used}
+        self.name_buffers()
+        missing = sorted(set(self.weights) - (self.must_be_complete or set(self.weights)))
+        if missing:
+            raise ProgramError(f"params= lacks {missing}. Pass a value for every parameter.")
+        self.discovered = True
+        pending, self.sites.pending = self.sites.pending, {}
+        self.set_params(pending, complete=False)
+
+    def module_weights(self) -> dict[Tensor, str]:
+        return {
+            weight: f"{path}.{name}"
+            for module, path in self.modules.items()
+            for name, weight in module.named_parameters(recurse=False)
+        }
+
+    def name_buffers(self) -> None:
+        names = {id(param.tensor): name for name, param in self.sites.by_name.items()}
+        self.slots, self.unregistered = {}, {}
+        for module, prefix in modules.prefixes(self.modules, names).items():
+            for key, buffer in module.named_buffers(recurse=False):
+                if not torch.nn.parameter.is_lazy(buffer):
+                    self.slots[_unused(prefix + key, self.slots)] = (module, key)
+            for key, weight in module.named_parameters(recurse=False):
+                if id(weight) not in names:
+                    self.unregistered[_unused(prefix + key, self.unregistered)] = weight
+
+    def refuse_unregistered(self, traces: list[Trace]) -> None:
+        for site in (site for trace in traces for site in trace.scored.values()):
+            leaves = autograd_leaves([site.value, site.log_density])
+            for param in self.sites.by_name.values():
+                leaves.pop(id(param.tensor), None)
+            for leaf in leaves.values():
+                path = self.module_weights().get(leaf, f"a tensor of shape {tuple(leaf.shape)}")
+                raise ProgramError(
+                    f"Site {site.name!r} depends on {path}, which was never registered and so "
+                    "would never train. Call pyro.module(name, module) or pyro.param in the "
+                    "program, or freeze it with requires_grad_(False)."
+                )
+
+    @contextmanager
+    def bound(self, weights: Arrays, buffers: Arrays, training: bool) -> Iterator[Arrays]:
+        """Make the programs see these weights and buffers; yield the buffers' updates."""
+        if not self.discovered:
+            self.name_buffers()
+        own = self.sites.by_name
+        stand_ins = {id(own[n].tensor): x for n, x in weights.items() if x is not own[n].tensor}
+        with ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", message=".* was not registered in the param store")
+            stack.enter_context(modules.in_mode(self.modules, training))
+            updated = stack.enter_context(modules.lent_buffers(self.slots, self.buffers | buffers))
+            if stand_ins:
+                stack.enter_context(modules.Substitute(stand_ins))
+            yield updated
+
+    def run(
+        self,
+        program: Callable[[], Any],
+        weights: Arrays,
+        buffers: Arrays,
+        training: bool,
+        how: Intervention,
+    ) -> Trace:
+        known = len(self.sites.by_name)
+        with self.bound(weights, buffers, training) as updated:
+            with Recorder(how) as recorder, self.sites.answering():
+                program()
+            sites = recorder.sites
+            for name, site in sites.items():
+                if how.score and site.kind != "deterministic":
+                    sites[name] = rescore(site, site.value)
+        if self.discovered and len(self.sites.by_name) > known:
+            raise ProgramError(
+                f"Parameter {list(self.sites.by_name)[-1]!r} was not there on the first run. Build "
+                "modules once, outside the programs, and register all of them on every run."
+            )
+        return Trace(sites, recorder.subsamples, updated if training else buffers)
+
+    def stock_loss(
+        self,
+        elbo: Any,
+        model: Callable[[], Any],
+        guide: Callable[[], Any],
+        weights: Arrays,
+        buffers: Arrays,
+        weighting: Weighting,
+    ) -> Tensor:
+        with self.bound({}, buffers, training=True):
+            return stock.loss(elbo, self.expose(model), self.expose(guide), weights, weighting)
+
+    def expose(self, program: Program) -> Program:
+        @functools.wraps(program, updated=())
+        def exposed(*args: Any, **kwargs: Any) -> Any:
+            with self.sites.answering():
+                result = program(*args, **kwargs)
+            self.sites.publish()
+            return result
+
+        return exposed
+
+    def assign(self, arrays: Arrays) -> None:
+        targets = self.weights | self.buffers | self.constants
+        for name, array in arrays.items():
+            targets[name].data.copy_(torch.as_tensor(array))
+
+    def params(self) -> dict[str, Any]:
+        values = {name: param.value() for name, param in self.sites.by_name.items()}
+        return {name: x.detach().clone() for name, x in (values | self.buffers).items()}
+
+    def set_params(self, params: Mapping[str, Any], complete: bool) -> None:
+        own, arrays = self.sites.by_name, {}
+        if complete:
+            self.must_be_complete = set(params)
+        for name, value in params.items():
+            if name in own:
+                arrays[name] = own[name].unconstrained(name, value)
+            elif not self.discovered:
+                self.sites.pending[name] = value
+            elif name in self.slots:
+                arrays[name] = value
+            else:
+                raise refuse_unknown("parameter", repr(name), list(own))
+        self.assign(arrays)
+
+    def move(self, device: str | None) -> None:
+        if device is None:
+            on_gpu = self.device.type == "cuda"
+            device = "cuda" if torch.cuda.is_available() and not on_gpu else str(self.device)
+        device = device.replace("gpu", "cuda")
+        if device.startswith("cuda") and not torch.cuda.is_available():
+            raise ValueError("torch finds no GPU. Install a CUDA build, or pass device='cpu'.")
+        target = torch.empty(0, device=device).device
+        if target != self.device:
+            for module in self.modules:
+                module.to(target)
+            for param in self.sites.by_name.values():
+                param.tensor.data, param.tensor.grad = param.tensor.data.to(target), None
+            self.device = target
+
+
+def _unused(name: str, taken: Mapping[str, Any]) -> str:
+    return _unused(f"{name}'", taken) if name in taken else name

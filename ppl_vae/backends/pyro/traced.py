@@ -1,0 +1,115 @@
+"""Tracing a function once, and checking the trace against the function."""
+
+import random
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import (
+    keystr,
+    tree_flatten,
+    tree_leaves,
+    tree_leaves_with_path,
+    tree_unflatten,
+)
+
+from ppl_vae.backends.protocol import Program
+from ppl_vae.backends.pyro.graph import merge_repeats, with_onednn
+from ppl_vae.backends.pyro.transforms import generators, reseed
+from ppl_vae.backends.reachable import python_state
+from ppl_vae.errors import EagerWarning
+
+# Kernels that add in a varying order keep even two eager runs from being equal on a GPU.
+TOLERANCE = {"cpu": 1e-6, "cuda": 1e-4}
+
+
+def _host_state(programs: tuple[Program, ...]) -> list[tuple[str, object]]:
+    numpy_state: Any = np.random.get_state()
+    return [
+        ("Python's random state", random.getstate()),
+        ("NumPy's random state", (numpy_state[1].tobytes(), *numpy_state[2:])),
+        *python_state(programs, arrays=False),
+    ]
+
+
+def _agree(traced: Tensor, eager: Tensor) -> bool:
+    if traced.shape != eager.shape:
+        return False
+    if not eager.is_floating_point() or eager.numel() == 0:
+        return torch.equal(traced, eager)
+    room = TOLERANCE[eager.device.type] * eager.nan_to_num(0, 0, 0).abs().max().item()
+    return torch.allclose(traced, eager, rtol=0, atol=room, equal_nan=True)
+
+
+class Traced:
+    """A pure function of tensors, run as one graph for as long as that gives the same result."""
+
+    def __init__(
+        self, fn: Callable[..., Any], programs: tuple[Program, ...], device: torch.device
+    ) -> None:
+        self.fn, self.programs, self.device = fn, programs, device
+        self.graph: Callable[..., Any] | None = None
+        self.why_eager = "it was not traced"
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.replay(self.tuned, inputs) if self.graph else self.fn(*inputs)
+
+    def replay(self, graph: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
+        with torch.no_grad():
+            return tree_unflatten(graph(*tree_leaves(inputs)), self.output_spec)
+
+    def trace(self, *inputs: Any) -> None:
+        leaves, input_spec = tree_flatten(inputs)
+
+        def flat(*leaves: Tensor) -> list[Tensor]:
+            outputs, self.output_spec = tree_flatten(self.fn(*tree_unflatten(leaves, input_spec)))
+            return outputs
+
+        before = _host_state(self.programs)
+        try:
+            graph = merge_repeats(make_fx(flat)(*leaves))
+        except Exception as error:
+            self.fn(*inputs)  # an error of the program's own is raised as it is
+            return self.give_up(f"it cannot be traced ({_first_sentence(error)})")
+        for old, new in zip(before, _host_state(self.programs), strict=False):
+            if old != new:
+                return self.give_up(f"it changes {old[0]}, and a trace would freeze that")
+        self.graph, self.tuned = graph.forward, with_onednn(graph).forward
+
+    def confirm(self, *inputs: Any) -> bool:
+        """Compare the graph with the function on the same noise; drop it if they differ."""
+        if self.graph is None:
+            return True
+        seed = generators(self.device)[-1].initial_seed()
+        reseed(self.device, seed)
+        eager = tree_leaves_with_path(self.fn(*inputs))
+        reseed(self.device, seed)
+        traced = tree_leaves_with_path(self.replay(self.graph, inputs))
+        if [path for path, _ in eager] != [path for path, _ in traced]:
+            self.give_up("its sites change from run to run")
+            return False
+        for (path, ours), (_, theirs) in zip(traced, eager, strict=True):
+            if not _agree(ours, theirs.detach()):
+                self.give_up(
+                    f"its trace and a plain run disagree on {keystr(path[-1:])}, so it reads "
+                    "something that changes outside torch"
+                )
+                return False
+        return True
+
+    def give_up(self, reason: str) -> None:
+        self.graph, self.why_eager = None, reason
+        warnings.warn(
+            f"Running the program eagerly, which is slower: {reason}.", EagerWarning, stacklevel=2
+        )
+
+
+def _first_sentence(error: Exception) -> str:
+    text = str(error)
+    if "_local_scalar_dense" in text or "data-dependent" in text:
+        return "it reads a tensor's value, as an `if`, `.item()` or a stock ELBO does"
+    return f"{type(error).__name__}: {text.partition(chr(10))[0][:200]}"

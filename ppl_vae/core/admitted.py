@@ -1,0 +1,106 @@
+"""Data together with the programs that have been inspected on it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ppl_vae.backends import Arrays, Batch
+from ppl_vae.core import checks
+from ppl_vae.core.layout import PROBE_ROWS, Layout
+from ppl_vae.core.ownership import Ownership, find_owners
+from ppl_vae.core.programs import Programs
+from ppl_vae.data import Columns, Intake, suspect_rows
+
+if TYPE_CHECKING:
+    from ppl_vae.core.runtime import Runtime
+
+CHECKED_ROWS = 64
+
+
+def spread(columns: Columns, rows: int) -> np.ndarray:
+    return np.linspace(0, len(columns[0]) - 1, rows).round().astype(int)
+
+
+def host_batch(columns: Columns, intake: Intake, rows: Any, noise: Any) -> Columns:
+    """Prepared rows. Binarizing here gives both back ends the same examples to score."""
+    rng = np.random.default_rng(noise)
+    batch = tuple(column[rows] for column in columns)
+    return intake.prepare(np, batch, lambda like: rng.random(like.shape, dtype=np.float32))
+
+
+@dataclass(frozen=True)
+class Admitted:
+    runtime: Runtime
+    role: str
+    columns: Columns
+    intake: Intake
+    layout: Layout
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    def programs(self, weights: Arrays, buffers: Arrays, training: bool = False) -> Programs:
+        return self.runtime.programs(self.role, weights, buffers, training, self.layout.plate)
+
+    def batch(self, rows: Any, noise: Any = 0) -> Columns:
+        return host_batch(self.columns, self.intake, rows, noise)
+
+    def chunks(self, size: int, seed: int) -> Iterator[tuple[slice, Batch]]:
+        """Equal batches on the device, the last one padded, each with the rows that it holds."""
+        rng = np.random.default_rng(seed)
+        for start in range(0, len(self), size):
+            rows = slice(start, min(start + size, len(self)))
+            padding = np.resize(np.arange(rows.stop - start), size)
+            yield rows, self.runtime.place(tuple(x[padding] for x in self.batch(rows, rng)))
+
+    def compiled(self, fn: Callable[..., Any], *settings: Hashable) -> Callable[..., Any]:
+        """`fn(programs, *settings, *arrays)` as `call(seed, *arrays)`, in evaluation mode.
+
+        It is compiled once for each `fn` and `settings`. `call` returns NumPy arrays, and takes
+        `at=(weights, buffers)` in place of the stored ones.
+        """
+        runtime, role, plate = self.runtime, self.role, self.layout.plate
+        ppl, store = runtime.ppl, runtime.store
+
+        def bound(weights: Arrays, buffers: Arrays, *arrays: Any) -> Any:
+            return fn(runtime.programs(role, weights, buffers, False, plate), *settings, *arrays)
+
+        run = runtime.cached((fn, role, settings), lambda: ppl.compile(bound, store.device))
+
+        def call(seed: int, *arrays: Any, at: tuple[Arrays, Arrays] | None = None) -> Any:
+            return ppl.to_numpy(run(seed, *(at or (store.weights, store.buffers)), *arrays))
+
+        return call
+
+    def ownership(self, encoder_owns: tuple[str, ...]) -> Ownership:
+        store = self.runtime.store
+        batch = self.runtime.place(self.batch(spread(self.columns, PROBE_ROWS[0])))
+        at = functools.partial(self.programs, buffers=store.buffers, training=True)
+        return find_owners(at, store.weights, batch, encoder_owns)
+
+    def check_values(self) -> None:
+        measure, suspects = self.compiled(checks.measure_values), suspect_rows(self.columns)
+        for start in range(0, len(suspects), CHECKED_ROWS):
+            rows = np.resize(suspects[start : start + CHECKED_ROWS], CHECKED_ROWS)
+            batch = self.batch(rows)
+            checks.judge_values(self.layout, measure(0, self.runtime.place(batch)), batch, rows)
+
+    def check_coupling(self, scoring: bool) -> None:
+        """Refuse dependence on the batch that would make the loss, or the scores, wrong."""
+        if not scoring and all(map(self.layout.is_local, self.layout.sites())):
+            return
+        batch = self.batch(spread(self.columns, PROBE_ROWS[0]))
+        kept = checks.KEPT_ROWS
+        others = tuple(np.concatenate([x[:kept], _unlike(x[: len(x) - kept])]) for x in batch)
+        moved = self.compiled(checks.measure_coupling)(0, *map(self.runtime.place, (batch, others)))
+        checks.judge_coupling(self.layout, moved, scoring)
+
+
+def _unlike(rows: np.ndarray) -> np.ndarray:
+    """Other examples, even if the data has only one."""
+    return np.ascontiguousarray(np.flip(rows) if rows.dtype.kind == "f" else rows)

@@ -1,0 +1,127 @@
+"""Which argument feeds which observed site, found by perturbing the arguments."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ppl_vae.backends import Array, Arrays, Batch
+from ppl_vae.backends.site import Site
+from ppl_vae.core.admitted import Admitted, spread
+from ppl_vae.core.layout import PROBE_ROWS
+from ppl_vae.core.programs import Programs
+from ppl_vae.data import signature_of
+
+
+@dataclass(frozen=True)
+class Feed:
+    """An argument that the observed sites hold whole, perhaps reshaped, sliced or permuted."""
+
+    sites: tuple[str, ...]
+    order: np.ndarray | None
+    """Where each value of one example lies among those sites' values; None if in the same order."""
+    shape: tuple[int, ...]
+
+    def assemble(self, xp: Any, observed: Arrays) -> Array:
+        """The argument, from the sites' values with the examples first."""
+        parts = [xp.reshape(observed[name], (len(observed[name]), -1)) for name in self.sites]
+        flat = parts[0] if len(parts) == 1 else xp.concat(parts, axis=1)
+        flat = flat if self.order is None else flat[:, self.order]
+        return xp.reshape(flat, (len(flat), *self.shape))
+
+
+@dataclass(frozen=True)
+class Feeds:
+    sources: dict[int, tuple[str, ...]]
+    """For each argument that reaches observed sites, their names. The others are conditioning."""
+    whole: dict[int, Feed]
+    leaks: dict[int, str]
+    """For each source that the model also reads other than through obs=, a site that it moves."""
+
+
+def rows_first(xp: Any, site: Site, plate: frozenset[str]) -> Array:
+    return xp.moveaxis(site.value, site.row_axis(plate), 0)
+
+
+def _observed(programs: Programs, batch: Batch) -> Arrays:
+    sites = programs.trace(programs.model, batch, score=False).of_kind("observed").items()
+    return {
+        name: rows_first(programs.ppl.xp, site, programs.plate)
+        for name, site in sites
+        if site.plate(programs.plate) and not site.training_only
+    }
+
+
+def _dream(programs: Programs, batch: Batch) -> Arrays:
+    """Values and unmasked densities of a free run, at weights moved off any zero start."""
+    ppl = programs.ppl
+    moved = {name: x + 0.02 * ppl.xp.cos(1e3 * x) for name, x in programs.weights.items()}
+    programs = replace(programs, weights=moved)
+    sites = programs.trace(programs.model, batch, free=True).of_kind("latent", "observed")
+    return {
+        name: [site.value, ppl.rescore(replace(site, mask=None), site.value).log_density]
+        for name, site in sites.items()
+        if not site.training_only
+    }
+
+
+def _perturbed(array: np.ndarray) -> np.ndarray:
+    """Different in every entry, and still valid as an index, a count or a probability."""
+    if array.dtype.kind == "f" and not np.array_equal(array, array.round()):
+        return (array * np.random.default_rng(0).uniform(0.3, 0.7, array.shape)).astype(array.dtype)
+    return (array == 0).astype(array.dtype)
+
+
+def _differ(first: Any, second: Any) -> bool:
+    return not np.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True)
+
+
+def find_feeds(data: Admitted) -> Feeds:
+    batch = data.batch(spread(data.columns, PROBE_ROWS[0]))
+    observe, dream = data.compiled(_observed), data.compiled(_dream)
+
+    def swapped(index: int, array: np.ndarray) -> Batch:
+        return data.runtime.place((*batch[:index], array, *batch[index + 1 :]))
+
+    def whole(index: int, names: tuple[str, ...]) -> Feed | None:
+        # Number the entries, and see which numbers come out; two numberings must agree.
+        shape, size, rows = batch[index].shape, batch[index][0].size, len(batch[index])
+        dtype = np.float32 if batch[index].dtype.kind == "f" else np.int64
+        numberings = [np.arange(rows * size), np.random.default_rng(0).permutation(rows * size)]
+        flat = []
+        for numbers in numberings:
+            try:
+                seen = observe(0, swapped(index, numbers.astype(dtype).reshape(shape)))
+            except (IndexError, RuntimeError, TypeError):  # the model computes with the argument
+                return None
+            flat.append(np.concatenate([seen[name].reshape(rows, -1) for name in names], axis=1))
+        order = np.argsort(flat[0][0], kind="stable")
+        if len(order) != size or any(
+            (found[:, order].ravel() != numbers).any()
+            for found, numbers in zip(flat, numberings, strict=True)
+        ):
+            return None
+        return Feed(names, None if (order == np.arange(size)).all() else order, shape[1:])
+
+    feeds = Feeds({}, {}, {})
+    observed, dreamed = observe(0, data.runtime.place(batch)), dream(0, data.runtime.place(batch))
+    for index, array in enumerate(batch):
+        other = swapped(index, _perturbed(array))
+        seen = observe(0, other)
+        names = tuple(name for name in data.layout.observed if _differ(observed[name], seen[name]))
+        if not names:
+            continue
+        feeds.sources[index] = names
+        if feed := whole(index, names):
+            feeds.whole[index] = feed
+        for name, arrays in dream(0, other).items():
+            if any(map(_differ, arrays, dreamed[name])):
+                feeds.leaks.setdefault(index, name)
+    return feeds
+
+
+def feeds_of(data: Admitted) -> Feeds:
+    key = ("feeds", data.role, signature_of(data.columns))
+    return data.runtime.cached(key, lambda: find_feeds(data))

@@ -1,0 +1,190 @@
+"""The working parts behind a VAE: its store, its inspected programs and its compiled code."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ppl_vae.backends import Arrays, Backend, Batch, get_backend
+from ppl_vae.backends.protocol import Program
+from ppl_vae.backends.reachable import python_state
+from ppl_vae.backends.site import Trace, failing_site
+from ppl_vae.core.admitted import Admitted, host_batch, spread
+from ppl_vae.core.layout import PROBE_ROWS, Layout, read_layout
+from ppl_vae.core.programs import Programs
+from ppl_vae.data import Columns, Intake, Signature, blank, signature_of
+from ppl_vae.errors import DataError, ProgramError
+
+T = TypeVar("T")
+
+
+def derive_seed(*parts: int) -> int:
+    return int(np.random.SeedSequence(parts).generate_state(1)[0])
+
+
+class Runtime:
+    """`pairs` maps a role to a model and guide: "full", and a family's "training" or "bound"."""
+
+    def __init__(
+        self,
+        backend: str,
+        pairs: dict[str, tuple[Program, Program]],
+        intake: Intake,
+        kwargs: Mapping[str, Any],
+        eval_kwargs: Mapping[str, Any],
+        training_only: frozenset[str],
+        seed: int,
+        inherit: bool,
+    ) -> None:
+        self.backend, self.pairs, self.intake, self.seed = backend, pairs, intake, seed
+        self.kwargs = {True: dict(kwargs), False: {**kwargs, **eval_kwargs}}
+        self.training_only = training_only
+        self.sources: tuple[Any, ...] = (*itertools.chain(*pairs.values()), self.kwargs)
+        self.store = self.ppl.store(self.sources, inherit)
+        self.discovered = False
+        self.signature: Signature | None = None
+        self.steps_trained = 0
+        self.calls = 0
+        self.cache: dict[Hashable, Any] = {}
+        self.cached_for: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"cache": {}}
+
+    @property
+    def ppl(self) -> Backend:
+        return get_backend(self.backend)
+
+    def move(self, device: str | None) -> None:
+        if not self.discovered:
+            self.admit(self.stand_in("Moving to a device"), "training")
+        self.store.move(device)
+
+    def note_signature(self, args: tuple[Any, ...]) -> None:
+        """Remember the form of the data that a user's own script passes to the programs."""
+        if self.signature is None and args and all(getattr(x, "ndim", 0) for x in args):
+            self.signature = tuple(
+                (tuple(x.shape[1:]), str(x.dtype).rpartition(".")[2]) for x in args
+            )
+
+    def stand_in(self, routine: str) -> Columns:
+        if self.signature is None:
+            raise ProgramError(
+                f"{routine} needs the data's shape, and this VAE has seen no data. Call "
+                "vae.initialize(batch) first."
+            )
+        return blank(self.signature)
+
+    def next_seed(self) -> int:
+        self.calls += 1
+        return derive_seed(self.seed, self.calls)
+
+    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
+        if key not in self.cache:
+            self.cache[key] = build()
+        return self.cache[key]
+
+    def programs(
+        self, role: str, weights: Arrays, buffers: Arrays, training: bool, plate: frozenset[str]
+    ) -> Programs:
+        model, guide = (functools.partial(p, **self.kwargs[training]) for p in self.pairs[role])
+        return Programs(
+            self.ppl,
+            self.store,
+            model,
+            guide,
+            weights,
+            buffers,
+            training,
+            plate,
+            self.training_only,
+        )
+
+    def admit(self, data: Any, role: str = "full") -> Admitted:
+        """Read the data and inspect the programs on it; the first call finds the weights."""
+        columns = self.intake.read(data)
+        # Compiled code has frozen the Python values that the programs read.
+        seen = python_state(self.sources, arrays=True), self.store.device
+        if seen != self.cached_for:
+            self.cache.clear()
+        role = role if role in self.pairs else "full"
+        key = ("layout", role, signature_of(columns))
+        intake, layout = self.cached(key, lambda: self.inspect(columns, role))
+        if seen != self.cached_for:
+            self.cached_for = python_state(self.sources, arrays=True), self.store.device
+        return Admitted(self, role, columns, intake, layout)
+
+    def inspect(self, columns: Columns, role: str) -> tuple[Intake, Layout]:
+        try:
+            return self.intake, self.probe(columns, self.intake, role)
+        except ProgramError as error:
+            # Networks take floats, and masks and indices do not; only the programs know which.
+            whole = [i for i, column in enumerate(columns) if column.dtype.kind != "f"]
+            for count in range(1, min(len(whole), 4) + 1):
+                for as_float in itertools.combinations(whole, count):
+                    intake = replace(self.intake, as_float=as_float)
+                    try:
+                        return intake, self.probe(columns, intake, role)
+                    except ProgramError as later:
+                        error = error if later.__cause__ else later
+            raise error from error.__cause__
+
+    def probe(self, columns: Columns, intake: Intake, role: str) -> Layout:
+        hosts = [host_batch(columns, intake, spread(columns, rows), 0) for rows in PROBE_ROWS]
+        with _explained(hosts[0]):
+            if not self.discovered:
+                self.store.discover(lambda: self.run_all(hosts[0]), self.seed)
+                self.discovered, self.signature = True, signature_of(columns)
+            store = self.store
+
+            def run(weights: Arrays, buffers: Arrays, batch: Batch) -> Any:
+                return self.programs(role, weights, buffers, role == "training", frozenset()).run(
+                    batch
+                )
+
+            runs = [
+                self.ppl.sketch(run, store.device, store.weights, store.buffers, self.place(host))
+                for host in hosts
+            ]
+        for name in self.training_only - {name for trace in runs[0] for name in trace.sites}:
+            raise ProgramError(f"training_only names {name!r}, and the programs have no such site.")
+        return read_layout(*runs)
+
+    def run_all(self, host: Columns) -> list[Trace]:
+        return [
+            trace
+            for role in self.pairs
+            for training in (False, True)
+            for trace in self.programs(role, {}, {}, training, frozenset()).run(self.place(host))
+        ]
+
+    def place(self, arrays: Columns) -> Batch:
+        return tuple(self.ppl.asarray(array, self.store.device) for array in arrays)
+
+
+@contextmanager
+def _explained(batch: Columns) -> Iterator[None]:
+    try:
+        yield
+    except (ProgramError, DataError):
+        raise
+    except Exception as error:
+        site = failing_site(error)
+        if site and "shape" in str(error).lower():
+            raise ProgramError(
+                f"Site {site[0]!r} has batch shape {tuple(site[1].batch_shape)}, which does not "
+                f"fit its plates on a batch of {len(batch[0])} examples. Add a forgotten "
+                ".to_event(...), size the data plate by y.shape[0], and check the data's shape."
+            ) from error
+        given = ", ".join(f"{x.dtype} {x.shape}" for x in batch)
+        raise ProgramError(
+            f"The programs raised {type(error).__name__} on a trial batch ({given}): {error}\n"
+            "Check the data's shape and its number of arguments. Programs must take a batch of "
+            "any size, so read that size from y.shape[0]."
+        ) from error

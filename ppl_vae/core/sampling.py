@@ -1,0 +1,189 @@
+"""Drawing from the two joint distributions, P_gen(y, z) and P_enc(y, z)."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ppl_vae.backends import Arrays, Batch
+from ppl_vae.backends.protocol import Program
+from ppl_vae.backends.site import Site, Trace
+from ppl_vae.core.admitted import Admitted
+from ppl_vae.core.feeds import feeds_of, rows_first
+from ppl_vae.core.programs import Programs
+from ppl_vae.core.runtime import derive_seed
+from ppl_vae.core.table import tabulate
+from ppl_vae.data import to_host
+from ppl_vae.errors import DataError, ProgramError, require_count
+
+VALUES_A_CHUNK = 2**20
+MOST_DRAWN_VALUES = 2**32
+MOST_KEPT_VALUES = 2**25
+
+
+def _local_values(programs: Programs, trace: Trace) -> Arrays:
+    return {
+        name: rows_first(programs.ppl.xp, site, programs.plate)
+        for name, site in trace.of_kind("latent", "observed").items()
+        if site.plate(programs.plate)
+    }
+
+
+def _means(programs: Programs, names: tuple[str, ...]) -> Callable[[str, Any], Any]:
+    def choose(name: str, distribution: Any) -> Any:
+        try:
+            return programs.ppl.point_estimate(distribution) if name in names else None
+        except NotImplementedError as error:
+            raise ProgramError(f"Site {name!r} has no known mean. Leave out mean=True.") from error
+
+    return choose
+
+
+def encode(programs: Programs, means: tuple[str, ...], batch: Batch, _: Arrays) -> Arrays:
+    run = programs.run(batch, choose=_means(programs, means), score=False)
+    return _local_values(programs, run.model)
+
+
+def decode(
+    programs: Programs,
+    means: tuple[str, ...],
+    from_guide: tuple[str, ...],
+    axes: tuple[tuple[str, int], ...],
+    batch: Batch,
+    latents: Arrays,
+) -> Arrays:
+    """Run the model freely, with some latents given and some drawn from the guide."""
+    choose = _means(programs, means)
+    given = {name: programs.ppl.xp.moveaxis(latents[name], 0, axis) for name, axis in axes}
+    if from_guide:
+        drawn = programs.run(batch, choose=choose, score=False).model.values("latent")
+        given |= {name: drawn[name] for name in from_guide}
+    trace = programs.trace(
+        programs.model, batch, given=given, free=True, choose=choose, score=False
+    )
+    return _local_values(programs, trace)
+
+
+def run_sampler(programs: Programs, sampler: Program, batch: Batch, _: Arrays) -> Arrays:
+    results = []
+    programs.trace(lambda *args: results.append(sampler(*args)), batch, score=False)
+    return {"sample": results[0]}
+
+
+def over_rows(
+    data: Admitted,
+    fn: Callable[..., Arrays],
+    settings: tuple[Hashable, ...],
+    latents: Mapping[str, np.ndarray],
+    seed: int,
+    particles: int = 1,
+) -> dict[str, np.ndarray]:
+    """Apply `fn` to all rows, in chunks of a few sizes, so that compiled code is used again."""
+    most = max(8, VALUES_A_CHUNK // (data.layout.values_per_example * particles))
+    size = min(2 ** most.bit_length() // 2, 2 ** max(3, (len(data) - 1).bit_length()))
+    call, parts = data.compiled(fn, *settings), []
+    for rows, batch in data.chunks(size, seed):
+        padded = tuple(np.resize(x[rows], (size, *x.shape[1:])) for x in latents.values())
+        given = dict(zip(latents, data.runtime.place(padded), strict=True))
+        result = call(derive_seed(seed, rows.start), batch, given)
+        parts.append({name: x[: rows.stop - rows.start] for name, x in result.items()})
+    order = [name for name in data.layout.run.model.sites if name in parts[0]] or parts[0]
+    return {name: np.concatenate([part[name] for part in parts]) for name in order}
+
+
+def _encoder_draws(programs: Programs, draws: int, batch: Batch, _: Arrays) -> Arrays:
+    xp, table = programs.ppl.xp, tabulate(programs, batch, draws)
+    return {
+        name: rows_first(xp, site, programs.plate)[:, slice(None) if site.kind == "latent" else 0]
+        for name, site in table.model.items()
+        if site.kind != "factor" and table.is_local(site)
+    }
+
+
+def encoder_draws(data: Admitted, most: int, seed: int) -> tuple[Arrays, Arrays]:
+    """Latents as (draws, examples, ...), and the observed values that they were drawn for."""
+    latents = data.layout.latents(local=True)
+    size = len(data) * sum(math.prod(example_shape(site, data)) for site in latents.values())
+    draws = max(1, min(most, MOST_KEPT_VALUES // max(1, size)))
+    values = over_rows(data, _encoder_draws, (draws,), {}, seed, draws)
+    return {name: values.pop(name).swapaxes(0, 1) for name in latents}, values
+
+
+def row_axes(data: Admitted, names: Iterable[str]) -> tuple[tuple[str, int], ...]:
+    layout = data.layout
+    return tuple((name, layout.run.model.sites[name].row_axis(layout.plate)) for name in names)
+
+
+def template(data: Admitted, routine: str, real: bool, rows: int | None) -> Admitted:
+    """The rows repeated to the number wanted. Unless they are `real`, none may condition."""
+    conditioning = sorted(set(range(len(data.columns))) - set(feeds_of(data).sources))
+    if conditioning and data.layout.observed and not real:
+        raise DataError(
+            f"{routine} needs values for the conditioning arguments {conditioning}. Pass "
+            "like=batch, a tuple in the form of the data."
+        )
+    rows = len(data) if rows is None else require_count("n", rows)
+    if rows * data.layout.values_per_example > MOST_DRAWN_VALUES:
+        raise ValueError(f"{rows} examples hold more than 2^32 values. Draw them in parts.")
+    return replace(data, columns=tuple(x[np.arange(rows) % len(x)] for x in data.columns))
+
+
+def read_latents(data: Admitted, latents: Any) -> dict[str, np.ndarray]:
+    """Users' latents, an array or a dictionary of them, checked against the model's sites."""
+    sites = data.layout.latents(local=True)
+    if not isinstance(latents, Mapping):
+        if len(sites) != 1:
+            raise DataError(f"The model has the latents {list(sites)}. Pass a dictionary of them.")
+        latents = dict.fromkeys(sites, latents)
+    arrays = {}
+    for name, value in latents.items():
+        if name not in sites:
+            raise DataError(f"The model has no latent {name!r} for each example: {list(sites)}.")
+        array, shape = to_host(value, f"Latent {name!r}"), example_shape(sites[name], data)
+        if array.shape[1:] != shape or not len(array) or not np.isfinite(array).all():
+            raise DataError(
+                f"Latent {name!r} needs finite values of shape {('examples', *shape)}, and has "
+                f"shape {array.shape}."
+            )
+        whole = "int" in str(sites[name].value.dtype)
+        arrays[name] = array.astype(np.int64 if whole else np.float64)
+    if len({len(array) for array in arrays.values()}) != 1:
+        raise DataError("Pass at least one latent, and the same number of examples for each.")
+    return arrays
+
+
+def example_shape(site: Site, data: Admitted) -> tuple[int, ...]:
+    shape = list(site.shape)
+    del shape[site.row_axis(data.layout.plate)]
+    return tuple(shape)
+
+
+def as_data(data: Admitted, values: dict[str, np.ndarray]) -> Any:
+    """Observed values in the form of the data: an array, or a tuple for several arguments.
+
+    Where the model computes its observations from the data, they keep their own form, by site.
+    """
+    feeds, observed = feeds_of(data), data.layout.observed
+    if not observed:
+        raise ProgramError(
+            "The model scores its data by a factor, which cannot be drawn. Use obs=."
+        )
+    if {name for feed in feeds.whole.values() for name in feed.sites} == set(observed):
+        arrays = tuple(feed.assemble(np, values) for feed in feeds.whole.values())
+        return arrays[0] if len(arrays) == 1 else arrays
+    return single_or_all({name: values[name] for name in observed})
+
+
+def single_or_all(values: dict[str, np.ndarray]) -> Any:
+    return next(iter(values.values())) if len(values) == 1 else values
+
+
+def refuse_leaks(data: Admitted, routine: str) -> None:
+    for index, name in feeds_of(data).leaks.items():
+        raise ProgramError(
+            f"{routine} cannot draw truly: site {name!r} depends on argument {index} other than "
+            "through obs=. Use the value that the sample statement returns, or pass what the "
+            "model reads (a size factor, say) as an argument of its own."
+        )

@@ -1,0 +1,115 @@
+"""The ELBO and the importance-sampled log evidence of each example."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ppl_vae.core.admitted import Admitted
+from ppl_vae.core.layout import PROBE_ROWS
+from ppl_vae.diagnostics import weights
+from ppl_vae.errors import require_count
+from ppl_vae.vae import VAE
+
+
+def mean_and_error(values: np.ndarray) -> str:
+    """The mean over examples, with its standard error."""
+    if len(values) < 2 or not np.isfinite(values).all():
+        return f"{values.mean():9.2f}"
+    return f"{values.mean():9.2f} ± {values.std(ddof=1) / math.sqrt(len(values)):.2f}"
+
+
+@dataclass(frozen=True, repr=False)
+class Score:
+    """One value for each example, in nats; higher is better."""
+
+    elbo: np.ndarray
+    """mean(log w), for w = P_gen(y, z) / P_enc(z | y)"""
+    log_evidence: np.ndarray
+    """log mean(w), whose expectation is at most log p(y) and rises to it with the draws"""
+    elbo_error: np.ndarray
+    """The Monte Carlo standard error of `elbo`; NaN for one draw."""
+    ess: np.ndarray
+    """(sum w)^2 / sum w^2, the effective number of draws"""
+    dimensions: int
+    draws: int
+    method: str
+    """Where `log_evidence` comes from."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def bits_per_dim(self) -> np.ndarray:
+        """-log_evidence / (dimensions ln 2); lower is better."""
+        return -self.log_evidence / (self.dimensions * math.log(2))
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{len(self.elbo)} examples, mean ± standard error",
+            f"  ELBO         {mean_and_error(self.elbo)} nats",
+            f"  log evidence {mean_and_error(self.log_evidence)} nats, {self.method}",
+            f"  bits per dim {self.bits_per_dim.mean():11.4f}",
+        ]
+        return "\n".join([*lines, *self.notes])
+
+
+class Moments:
+    """Running sums over draws for each example, so that no draw needs to be kept."""
+
+    def __init__(self, examples: int) -> None:
+        self.count, self.mean, self.squares = (np.zeros(examples) for _ in range(3))
+        self.log_sum, self.log_sum_squares = (np.full(examples, -np.inf) for _ in range(2))
+
+    def add(self, rows: slice, block: np.ndarray) -> None:
+        before, added = self.count[rows].copy(), len(block)
+        self.count[rows] += added
+        share = added / self.count[rows]
+        with np.errstate(invalid="ignore", divide="ignore"):  # a weight of zero is legal
+            mean = block.mean(axis=0)
+            # Chan, Golub and LeVeque's merge of two sums of squares.
+            self.squares[rows] += added * block.var(axis=0)
+            self.squares[rows] += (mean - self.mean[rows]) ** 2 * before * share
+            self.mean[rows] = (1 - share) * self.mean[rows] + share * mean
+            top = np.nan_to_num(block.max(axis=0), neginf=0.0)
+            scaled = np.exp(block - top)
+            for sums, power in ((self.log_sum, 1), (self.log_sum_squares, 2)):
+                logged = power * top + np.log((scaled**power).sum(axis=0))
+                sums[rows] = np.logaddexp(sums[rows], logged)
+
+    def score(self, vae: VAE, data: Admitted) -> Score:
+        draws, bound = int(self.count[0]), vae.bound()
+        log_evidence = self.log_sum - math.log(draws)
+        method = f"a lower estimate by importance sampling with {draws} draws"
+        if data.role == "bound" and bound:
+            log_evidence, method = self.mean, f"a lower bound: {bound.label}"
+        elif vae.exact_encoder or not data.layout.latents(local=True):
+            method = "exact, as the encoder is"
+        elif weights.deterministic_latents(data.layout):
+            method = "only a lower bound, as the encoder is deterministic"
+        with np.errstate(invalid="ignore", divide="ignore"):
+            error = np.sqrt(self.squares / (draws - 1) / draws)
+            ess = np.exp(2 * self.log_sum - self.log_sum_squares)
+        observed = sum(math.prod(site.shape) for site in data.layout.observed.values())
+        dimensions = observed // PROBE_ROWS[0] or data.columns[0][0].size
+        notes = (_UNTRAINED,) if data.runtime.store.untouched and type(vae) is VAE else ()
+        return Score(self.mean, log_evidence, error, ess, dimensions, draws, method, notes)
+
+
+_UNTRAINED = "The weights are at their initial values. For trained ones, pass params= to pv.VAE."
+
+
+def evaluate(
+    vae: VAE, data: Any, *, draws: int = 1000, seed: int = 0, progress: bool = True
+) -> Score:
+    """Score each example from `draws` draws of the encoder, in evaluation mode.
+
+    Working memory grows with neither the data nor the draws. Training weights, such as `scale`
+    handlers and subsampling, and training-only sites are left out.
+    """
+    draws, seed = require_count("draws", draws), require_count("seed", seed, least=0)
+    admitted = weights.admit_for_scoring(vae, data, "evaluate", "bound")
+    weights.require_density(admitted.layout, "evaluate")
+    moments = Moments(len(admitted))
+    for rows, block in weights.blocks(admitted, draws, seed, progress):
+        moments.add(rows, block)
+    return moments.score(vae, admitted)

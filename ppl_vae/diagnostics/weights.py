@@ -1,0 +1,87 @@
+"""Importance weights from the encoder, a bounded block at a time."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from ppl_vae.backends import Array, Batch
+from ppl_vae.core.admitted import Admitted
+from ppl_vae.core.layout import Layout
+from ppl_vae.core.programs import Programs
+from ppl_vae.core.runtime import derive_seed
+from ppl_vae.core.table import tabulate
+from ppl_vae.errors import ProgramError
+from ppl_vae.vae import VAE
+
+VALUES_A_BLOCK = {"cpu": 2**21, "gpu": 2**25}
+MOST_ROWS_A_BLOCK = 2**16
+SECONDS_BEFORE_A_BAR = 2
+
+
+def admit_for_scoring(vae: VAE, data: Any, routine: str, role: str) -> Admitted:
+    if not isinstance(vae, VAE):
+        raise TypeError(f"{routine} takes a VAE. Wrap your programs in pv.VAE(model, guide).")
+    admitted = vae.runtime.admit(data, role)
+    admitted.layout.require_per_example(routine)
+    admitted.check_values()
+    admitted.check_coupling(scoring=True)
+    return admitted
+
+
+def deterministic_latents(layout: Layout) -> list[str]:
+    """The latents that the guide computes from the data, with no draw behind them."""
+    guide = layout.run.guide.of_kind("latent")
+    if any(site.auxiliary for site in guide.values()):  # an autoguide transforms its own draws
+        return []
+    return [name for name, site in guide.items() if site.point_mass]
+
+
+def require_density(layout: Layout, routine: str) -> None:
+    for name in deterministic_latents(layout):
+        prior = layout.run.model.sites[name]
+        if not (prior.discrete or prior.point_mass):
+            raise ProgramError(
+                f"{routine} needs a density for {name!r}, and the guide gives this continuous "
+                "latent a single point, so its ELBO bounds nothing. Give it a scale."
+            )
+
+
+def _log_weights(programs: Programs, particles: int, batch: Batch) -> Array:
+    return tabulate(programs, batch, particles).log_weights
+
+
+def blocks(
+    data: Admitted, draws: int, seed: int, progress: bool
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """Yield rows and float64 log weights of shape (some draws, those rows), until all are drawn."""
+    on_cpu = data.runtime.ppl.describe(data.runtime.store.device) == "cpu"
+    room = VALUES_A_BLOCK["cpu" if on_cpu else "gpu"] // data.layout.values_per_example
+    room = min(max(room, 1), MOST_ROWS_A_BLOCK)
+    # The encoder runs once a block, so many draws of few rows cost the least.
+    size = min(max(min(8, room), room // draws), 2 ** (len(data) - 1).bit_length())
+    rounds = math.ceil(draws / max(1, room // size))
+    particles = math.ceil(draws / rounds)
+    call = data.compiled(_log_weights, particles)
+    with tqdm(
+        total=len(data), desc="scoring", unit="example", delay=SECONDS_BEFORE_A_BAR,
+        disable=not progress, leave=False,
+    ) as bar:  # fmt: skip
+        for rows, batch in data.chunks(size, seed):
+            for done in range(0, draws, particles):
+                block = call(derive_seed(seed, rows.start, done), batch)
+                block = block[: draws - done, : rows.stop - rows.start].astype(np.float64)
+                _require_defined(block, rows)
+                yield rows, block
+            bar.update(rows.stop - rows.start)
+
+
+def _require_defined(block: np.ndarray, rows: slice) -> None:
+    undefined = (np.isnan(block) | (block == np.inf)).any(axis=0)
+    if undefined.any():
+        raise FloatingPointError(
+            f"Row {rows.start + undefined.argmax()} has a log weight that is NaN or +inf. Look for "
+            "an overflow or a zero scale; pv.log_densities on that row shows the site."
+        )

@@ -1,0 +1,57 @@
+"""What every likelihood shares."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from ppl_vae.backends import Array
+from ppl_vae.errors import ProgramError
+from ppl_vae.nets import Layer
+
+
+@dataclasses.dataclass
+class Likelihood(Layer, ABC):
+    """A dataclass of settings, and a layer from a decoder's output to a distribution."""
+
+    by_name: ClassVar[dict[str, type[Likelihood]]] = {}
+    name: ClassVar[str]
+    if TYPE_CHECKING:  # no setting, and so no field
+        shape: tuple[int, ...] = dataclasses.field(init=False)
+
+    def __init_subclass__(cls, name: str) -> None:
+        cls.name = name
+        Likelihood.by_name[name] = cls
+
+    def sized(self, shape: tuple[int, ...]) -> Self:
+        """A copy for examples of `shape`, with any weights of its own."""
+        sized = copy.copy(self)
+        sized.shape = shape
+        return sized
+
+    @abstractmethod
+    def elementwise(self, output: Array) -> Any:
+        """The distribution of each value."""
+
+    def __call__(self, output: Any) -> Any:
+        """The distribution of whole examples. A flat output is reshaped to them."""
+        if hasattr(output, "log_prob"):
+            return output
+        if tuple(output.shape[1:][-len(self.shape) :]) != self.shape:
+            if _squeezed(output.shape[1:]) not in (_squeezed(self.shape), (math.prod(self.shape),)):
+                raise ProgramError(
+                    f"The decoder returns shape {tuple(output.shape[1:])} for an example of shape "
+                    f"{self.shape}. Return that shape, or a flat vector of its size."
+                )
+            output = output.reshape(output.shape[0], *self.shape)
+        return self.elementwise(output).to_event(len(self.shape))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, **dataclasses.asdict(self)}
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(side for side in shape if side != 1)

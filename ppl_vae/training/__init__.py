@@ -1,0 +1,6 @@
+"""Training: the step, the loop around it, and its record."""
+
+from ppl_vae.training.fit import fit
+from ppl_vae.training.history import History
+
+__all__ = ["History", "fit"]

@@ -1,0 +1,39 @@
+"""The record of a run."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass(frozen=True, repr=False)
+class History:
+    """One value for each step, in nats for one example. A skipped step holds NaN."""
+
+    loss: np.ndarray
+    """What the objective minimized, with its weights and training-only terms."""
+    reconstruction: np.ndarray
+    """E ln P_dec(y | z)"""
+    kl: dict[str, np.ndarray]
+    """ln P_enc - ln P_gen of each latent site"""
+    steps_per_epoch: int
+    device: str
+    mode: str
+    """How steps ran: "compiled", "traced", "CUDA graph", or "eager" and why."""
+    validation_elbo: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    """The held-out ELBO after each epoch, and at the end."""
+
+    @property
+    def elbo(self) -> np.ndarray:
+        """The unweighted ELBO of each batch, in training mode."""
+        return self.reconstruction - sum(self.kl.values())
+
+    @property
+    def skipped(self) -> int:
+        """The number of steps that were not finite, and so changed nothing."""
+        return int(np.isnan(self.loss).sum())
+
+    def __repr__(self) -> str:
+        parts = [f"ELBO {np.nanmean(self.elbo[-self.steps_per_epoch :]):.2f} in the last epoch"]
+        parts += [f"{elbo:.2f} held out" for elbo in self.validation_elbo[-1:]]
+        parts += [f"{self.skipped} steps skipped"] if self.skipped else []
+        return f"History({len(self.loss)} steps on {self.device}, {self.mode}: {', '.join(parts)})"

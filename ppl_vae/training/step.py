@@ -1,0 +1,78 @@
+"""One training step, as a pure function of the state and a batch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ppl_vae.backends import Array, Arrays, Batch
+from ppl_vae.backends.protocol import Gradient, Loss, Optimizer, State, Step
+from ppl_vae.core.admitted import Admitted
+from ppl_vae.core.table import Table, total
+from ppl_vae.objectives.base import Context, Objective
+
+
+def make_loss(data: Admitted, objective: Objective, batch_size: int) -> Loss:
+    """The objective's loss for one example, with the step's metrics and new buffers."""
+    ppl, scaling = data.runtime.ppl, data.layout.scaling(batch_size, len(data))
+
+    def loss(
+        weights: Arrays, buffers: Arrays, batch: Batch, row_mask: Array, counter: Array
+    ) -> Any:
+        batch = data.intake.prepare(ppl.xp, batch, ppl.uniform)
+        share = ppl.xp.mean(row_mask)
+        context = Context(row_mask, scaling.outside * share, counter)
+        programs = data.programs(weights, buffers, training=True)
+        summed, table = objective.loss_and_table(programs, batch, context)
+        # A short batch keeps the weight of each row, and so has a smaller gradient.
+        value = summed * scaling.row
+        metrics = {"loss": value / share, **_metrics(table, row_mask, scaling.examples)}
+        return value, ({k: ppl.stop_gradient(x) for k, x in metrics.items()}, table.buffers)
+
+    return loss
+
+
+def _metrics(table: Table, row_mask: Array, examples: float) -> Arrays:
+    """Unweighted terms for one example. Those that all examples share are split among them."""
+    xp, row_weights = table.xp, row_mask / table.xp.sum(row_mask)
+
+    def means(sites: dict[str, Any]) -> Arrays:
+        local, shared = table.terms(sites), table.terms(sites, local=False)
+        return {name: xp.sum(x * row_weights) / len(x) for name, x in local.items()} | {
+            name: xp.mean(x) / examples for name, x in shared.items()
+        }
+
+    model, guide = means(table.model), means(table.guide)
+    evidence = [name for name in model if table.model[name].kind != "latent"]
+    metrics = {"reconstruction": total(model.pop(name) for name in evidence)}
+    for name in model | guide:
+        metrics[f"kl/{name}"] = guide.get(name, 0.0) - model.get(name, 0.0)
+    return metrics
+
+
+def make_step(
+    gradient: Gradient,
+    optimizer: Optimizer,
+    groups: Mapping[str, tuple[str, ...]],
+    average: float | None,
+    first_step: int,
+) -> Step:
+    """`groups` names the weights that share a rate and an optimizer state."""
+
+    def step(state: State, batch: Batch, row_mask: Array, rates: Array) -> tuple[State, Arrays]:
+        gradients, (metrics, buffers) = gradient(
+            state.weights, state.buffers, batch, row_mask, state.counter
+        )
+        weights, optimizers = dict(state.weights), {}
+        for index, (group, names) in enumerate(groups.items()):
+            own = {name: weights[name] for name in names}
+            own, optimizers[group] = optimizer.update(
+                own, gradients, state.optimizer[group], rates[index], None
+            )
+            weights |= own
+        counter, averages = state.counter + 1, {}
+        if average is not None:
+            # The mean of this run's weights with exponential weights that sum to 1.
+            share = (1 - average) / (1 - average ** (counter - first_step))
+            averages = {name: x + share * (weights[name] - x) for name, x in state.averages.items()}
+        return State(weights, buffers, optimizers, averages, counter, state.seed), metrics
+
+    return step

@@ -1,0 +1,304 @@
+"""A VAE: a model, a guide, and the weights of both."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from ppl_vae import checkpoint
+from ppl_vae.backends import Backend, get_backend
+from ppl_vae.backends.protocol import Program
+from ppl_vae.core import sampling
+from ppl_vae.core.admitted import Admitted
+from ppl_vae.core.runtime import Runtime
+from ppl_vae.data import Intake, blank
+from ppl_vae.errors import CheckpointError, require_choice, require_count
+
+
+class Bound(NamedTuple):
+    """Programs whose ELBO is a family's own lower bound on log p(y), and what to call it."""
+
+    label: str
+    model: Program
+    guide: Program
+
+
+class VAE:
+    """P_gen(y, z) as a model and P_enc(z | y) as a guide, both functions of a batch.
+
+    Args:
+        model, guide: plain Pyro or NumPyro programs.
+        backend: "pyro" or "numpyro".
+        params: trained values for all parameters, such as NumPyro's `svi.get_params(state)`.
+        kwargs: keyword arguments for both programs.
+        eval_kwargs: those that replace them outside training, such as `{"train": False}`.
+        binarize: "dynamic" redraws each value of the first argument as a Bernoulli on each use;
+            "threshold" cuts it at a half.
+        training_only: sites that enter the loss and no reported score.
+        encoder_owns: prefixes of weights that the model uses and the encoder's step trains.
+        example: one example of each argument; the VAE is then ready before it sees data.
+        seed: fixes the initial weights and all later noise.
+
+    A family is a subclass that passes its own `model` and `guide` methods, and may override the
+    four hooks below.
+    """
+
+    families: ClassVar[dict[str, type[VAE]]] = {}
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    exact_encoder: bool = False
+    """Hook: the guide is the model's true posterior, so the gap is zero."""
+
+    def training_programs(self) -> tuple[Program, Program] | None:
+        """Hook: a cheaper model and guide with the same expected loss, for `fit`."""
+        return None
+
+    def bound(self) -> Bound | None:
+        """Hook: what `evaluate` reports where importance sampling does not apply."""
+        return None
+
+    def sampler(self) -> Program | None:
+        """Hook: a function from a batch to as many new examples, for `generate`."""
+        return None
+
+    def __init_subclass__(cls) -> None:
+        VAE.families[_family_name(cls)] = cls
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        vae = super().__new__(cls)
+        vae._arguments = args, kwargs
+        return vae
+
+    def __init__(
+        self,
+        model: Program,
+        guide: Program,
+        backend: str = "pyro",
+        *,
+        params: Mapping[str, Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        eval_kwargs: Mapping[str, Any] | None = None,
+        binarize: str | None = None,
+        training_only: Iterable[str] = (),
+        encoder_owns: Iterable[str] = (),
+        example: Any = None,
+        seed: int = 0,
+    ) -> None:
+        if not (callable(model) and callable(guide)):
+            raise TypeError("model and guide must be functions of a batch, such as model(y).")
+        require_choice("binarize", binarize, [None, "dynamic", "threshold"])
+        self.backend, self.encoder_owns = backend, _names(encoder_owns)
+        bound = self.bound()
+        pairs = {
+            "full": (model, guide),
+            "training": self.training_programs(),
+            "bound": bound and bound[1:],
+        }
+        intake = Intake(binarize=binarize)
+        if example is not None:
+            parts = example if isinstance(example, tuple) else (example,)
+            example = tuple(np.asarray(part)[None] for part in parts)
+            floats = tuple(i for i, part in enumerate(example) if part.dtype.kind == "f")
+            intake = Intake(example[0].shape[1:], binarize, floats)
+        self.runtime = Runtime(
+            backend,
+            {role: pair for role, pair in pairs.items() if pair},
+            intake,
+            kwargs or {},
+            eval_kwargs or {},
+            frozenset(_names(training_only)),
+            require_count("seed", seed, least=0),
+            inherit=type(self) is VAE,
+        )
+        # Stock handlers and SVI get programs that read and train this VAE's weights.
+        self.model: Program = _Exposed(self.runtime, model)
+        self.guide: Program = _Exposed(self.runtime, guide)
+        if params is not None:
+            self.runtime.store.set_params(params, complete=True)
+        if example is not None:
+            self.runtime.admit(example, "training")
+
+    @property
+    def ppl(self) -> Backend:
+        return get_backend(self.backend)
+
+    def initialize(self, data: Any) -> Self:
+        """Find the weights of users' programs by running them. Any call with data does this."""
+        self.runtime.admit(data, "training")
+        return self
+
+    def to(self, device: str | None = None) -> Self:
+        """Move the weights to "cpu", "cuda" or "cuda:1"; by default, to the GPU if there is one."""
+        self.runtime.move(device)
+        return self
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """A copy of each parameter's constrained value, and of running state, by site name."""
+        if not (self.runtime.discovered or self.runtime.store.params()):
+            self.initialize(self.runtime.stand_in("params"))
+        return self.runtime.store.params()
+
+    def set_params(self, params: Mapping[str, Any]) -> None:
+        """Take values in the form of `params`, or of NumPyro's `svi.get_params(state)`."""
+        self.runtime.store.set_params(params, complete=False)
+
+    def generate(
+        self, n: int | None = None, *, like: Any = None, mean: bool = False, seed: int | None = None
+    ) -> Any:
+        """Draw `n` new examples from P_gen(y); with `mean`, give E[y | z] for each drawn z.
+
+        `like` is a batch that supplies shapes and conditioning; its rows repeat up to `n`.
+        """
+        data, sampler = self._template("generate", like, n), self.sampler()
+        if sampler and not mean:
+            return self._over(data, sampling.run_sampler, (sampler,), {}, seed)["sample"]
+        return sampling.as_data(data, self._decode(data, {}, mean, seed))
+
+    def encode(self, y: Any, *, mean: bool = False, seed: int | None = None) -> Any:
+        """Draw z from P_enc(z | y), or give its mean. Several latents come as a dictionary."""
+        data = self._admit(y)
+        latents = tuple(data.layout.latents(local=True))
+        means = tuple(data.layout.run.guide.sites) if mean else ()
+        values = self._over(data, sampling.encode, (means,), {}, seed)
+        return sampling.single_or_all({name: values[name] for name in latents})
+
+    def decode(
+        self, z: Any, *, like: Any = None, mean: bool = False, seed: int | None = None
+    ) -> Any:
+        """Draw y from P_dec(y | z), or give its mean. Latents left out come from the prior."""
+        latents = sampling.read_latents(self._template("decode", like), z)
+        data = self._template("decode", like, len(next(iter(latents.values()))))
+        return sampling.as_data(data, self._decode(data, latents, mean, seed))
+
+    def reconstruct(self, y: Any, *, mean: bool = False, seed: int | None = None) -> Any:
+        """Draw z from the encoder and a new y from the decoder, or take the mean of each."""
+        data = self._admit(y)
+        means = tuple(data.layout.run.guide.sites | data.layout.observed) if mean else ()
+        settings = (means, tuple(data.layout.run.model.of_kind("latent")), ())
+        return sampling.as_data(data, self._over(data, sampling.decode, settings, {}, seed))
+
+    def generator_joint(
+        self, n: int | None = None, *, like: Any = None, seed: int | None = None
+    ) -> dict[str, np.ndarray]:
+        """Draw from P_gen(y, z) = P_pri(z) P_dec(y | z), by site name."""
+        return self._decode(self._template("generator_joint", like, n), {}, False, seed)
+
+    def encoder_joint(self, y: Any, *, seed: int | None = None) -> dict[str, np.ndarray]:
+        """Draw from P_enc(y, z) = Pop(y) P_enc(z | y), by site name."""
+        return self._over(self._admit(y), sampling.encode, ((),), {}, seed)
+
+    def _admit(self, y: Any) -> Admitted:
+        data = self.runtime.admit(y)
+        data.check_values()
+        data.check_coupling(scoring=True)
+        return data
+
+    def _template(self, routine: str, like: Any, rows: int | None = None) -> Admitted:
+        data = self.runtime.admit(self.runtime.stand_in(routine) if like is None else like)
+        if not (routine == "generate" and self.sampler()):
+            sampling.refuse_leaks(data, routine)
+        return sampling.template(data, routine, like is not None, rows)
+
+    def _decode(
+        self, data: Admitted, latents: dict[str, np.ndarray], mean: bool, seed: int | None
+    ) -> dict[str, np.ndarray]:
+        layout, axes = data.layout, sampling.row_axes(data, latents)
+        # Latents that all examples share have been learned: they come from the guide.
+        settings = (
+            tuple(layout.observed) if mean else (),
+            tuple(layout.latents(local=False)),
+            axes,
+        )
+        return self._over(data, sampling.decode, settings, latents, seed)
+
+    def _over(
+        self, data: Admitted, fn: Any, settings: Any, latents: Any, seed: int | None
+    ) -> dict[str, np.ndarray]:
+        seed = self.runtime.next_seed() if seed is None else require_count("seed", seed, least=0)
+        return sampling.over_rows(data, fn, settings, latents, seed)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint folder. An earlier one there is replaced whole or not at all."""
+        runtime = self.runtime
+        if not runtime.discovered:
+            self.initialize(runtime.stand_in("save"))
+        store = runtime.store
+        description = {
+            "family": _family_name(type(self)),
+            "arguments": self._json_arguments(),
+            "backend": self.backend,
+            "signature": runtime.signature,
+            "steps_trained": runtime.steps_trained,
+        }
+        arrays = self.ppl.to_numpy(store.weights | store.buffers | store.constants)
+        checkpoint.write(Path(path), arrays, description)
+
+    def load_weights(self, path: str | os.PathLike[str]) -> Self:
+        """Restore a checkpoint into this VAE, whose weights must match in name and shape."""
+        arrays, saved = checkpoint.read(Path(path), ("signature", "steps_trained"))
+        if not self.runtime.discovered:
+            self.initialize(blank(saved["signature"]))
+        store = self.runtime.store
+        ours = store.weights | store.buffers | store.constants
+        for name in sorted(ours.keys() | arrays.keys()):
+            shapes = [tuple(x[name].shape) if name in x else "absent" for x in (arrays, ours)]
+            if shapes[0] != shapes[1]:
+                raise CheckpointError(
+                    f"Weight {name!r} is {shapes[0]} in the checkpoint and {shapes[1]} in this "
+                    "VAE. Construct the VAE as it was when it was saved."
+                )
+        store.assign(arrays)
+        self.runtime.steps_trained = saved["steps_trained"]
+        return self
+
+    def _json_arguments(self) -> dict[str, Any] | None:
+        """The family's constructor arguments, defaults included, unless some of them are code."""
+        bound = inspect.signature(type(self).__init__).bind(
+            self, *self._arguments[0], **self._arguments[1]
+        )
+        bound.apply_defaults()
+        arguments = dict(bound.kwargs) | dict(
+            zip(list(bound.signature.parameters)[1:], bound.args[1:], strict=False)
+        )
+        try:
+            return json.loads(json.dumps(arguments, default=_to_json))
+        except TypeError:
+            return None
+
+
+class _Exposed:
+    """A program on its VAE's weights."""
+
+    def __init__(self, runtime: Runtime, program: Program) -> None:
+        functools.update_wrapper(self, program, updated=())
+        self.runtime, self.program = runtime, program
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.runtime.note_signature(args)
+        exposed = self.runtime.store.expose(self.program)
+        return exposed(*args, **self.runtime.kwargs[True] | kwargs)
+
+
+def _names(names: Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _family_name(cls: type) -> str:
+    built_in = cls.__module__.startswith("ppl_vae.")
+    return cls.__name__ if built_in else f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if hasattr(value, "to_json"):
+        return value.to_json()
+    raise TypeError
