@@ -146,9 +146,11 @@ class Engine(Protocol):
     """Runs many steps as fast as the back end can, on data that stays on the device."""
 
     state: State
-    mode: str
     chunk: int
     """The most steps that one `run` takes."""
+
+    @property
+    def mode(self) -> str: ...
 
     def run(self, plan: Plan, tick: Callable[[int], object]) -> dict[str, np.ndarray]:
         """Take the planned steps, calling `tick(steps done)` now and then; return metrics."""

@@ -68,9 +68,9 @@ def judge_values(layout: Layout, facts: dict[str, Arrays], batch: Batch, rows: n
             fact, where = facts[f"{side} {name}"], f"the {side}'s site {name!r}"
             broken = np.flatnonzero(fact["not finite"])
             for index, array in enumerate(batch):
-                for row in (row for row in broken if not np.isfinite(array[row]).all()):
+                for bad in (i for i in broken if not np.isfinite(array[i]).all()):
                     raise DataError(
-                        f"Row {rows[row]} of argument {index} holds NaN or inf, which reaches "
+                        f"Row {rows[bad]} of argument {index} holds NaN or inf, which reaches "
                         f"{where}. Drop or fill such values, or keep them from the networks."
                     )
             for key in (key[6:] for key in fact if key.startswith("valid ") and not fact[key]):

@@ -33,7 +33,7 @@ def find_owners(
 
     def densities(sides: slice) -> Callable[..., list[Array]]:
         def of(weights: Arrays, batch: Batch, given: Arrays) -> list[Array]:
-            traces = at(weights).run(batch, given)[sides]
+            traces = list(at(weights).run(batch, given))[sides]
             return [site.log_density for trace in traces for site in trace.scored.values()]
 
         return of

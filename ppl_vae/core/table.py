@@ -89,7 +89,8 @@ def tabulate(
     `latents` fixes sites' values, with the particle as first axis. `extra` computes further
     arrays from one particle's run, while its distributions can still be used.
     """
-    xp, runs = programs.ppl.xp, []
+    xp = programs.ppl.xp
+    runs: list[Run] = []
 
     def one(given: Arrays) -> Any:
         run = programs.run(batch, given)

@@ -14,7 +14,7 @@ def get_likelihood(spec: str | dict[str, Any] | Likelihood, shape: tuple[int, ..
     """A likelihood for examples of `shape`, from a name, an instance or its JSON form."""
     if not isinstance(spec, Likelihood):
         options = dict(spec) if isinstance(spec, dict) else {"name": spec}
-        name = options.pop("name", None)
+        name = str(options.pop("name", None))
         require_choice("likelihood", name, Likelihood.by_name)
         spec = Likelihood.by_name[name](**options)
     return spec.sized(shape)

@@ -86,8 +86,9 @@ class NumPyroStore:
         return bool(self.weights) and not self.assigned
 
     def discover(self, run_all: Callable[[], list[Trace]], seed: int) -> None:
+        found: dict[str, dict[str, Any]] = {}
         try:
-            self.found = found = {}
+            self.found = found
             sketch(run_all, self.device)  # enough when initial values are constants, and far faster
             starts = [(msg["value"], msg["kwargs"].get("constraint")) for msg in found.values()]
             if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(starts)):
@@ -206,7 +207,8 @@ class NumPyroStore:
             self.pending |= params
             self.complete, self.assigned = self.complete or complete, True
             return
-        trees, arrays = self.param_trees | self.state_trees, {}
+        trees = self.param_trees | self.state_trees
+        arrays: Arrays = {}
         for name, value in params.items():
             if name not in trees:
                 raise refuse_unknown("parameter", repr(name), list(trees))

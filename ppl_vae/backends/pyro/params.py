@@ -121,7 +121,7 @@ class _Answer(Messenger):
         self.params, self.outer = params, outer
 
     def _pyro_param(self, msg: dict[str, Any]) -> None:
-        site, init = (*msg["args"], None)[:2]
+        site, init = msg["args"][0], (*msg["args"], None)[1]
         constraint = msg["kwargs"].get("constraint", constraints.real)
         store = pyro.get_param_store()
         placed = store._params.get(site)
