@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl_vae.backends.numpyro.transforms import seeded
+from ppl_vae.backends.numpyro.transforms import contains, seeded
 from ppl_vae.backends.protocol import (
     Arrays,
     Batch,
@@ -21,6 +21,12 @@ from ppl_vae.backends.protocol import (
 )
 
 SECONDS_BETWEEN_TICKS = 0.5
+# XLA renames its options freely, so these are set only on the release where they were measured.
+CPU_OPTIONS = {
+    "xla_cpu_copy_insertion_use_region_analysis": True,  # update weights without copying them
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",  # products go to Eigen
+}
 
 
 class NumPyroEngine:
@@ -41,8 +47,9 @@ class NumPyroEngine:
         self.mode = "compiled" if fast else "eager, because fast=False"
         self.fast = fast
         self.step = jax.jit(self.seeded_step(make_step(jax.grad(loss, has_aux=True))))
-        self.loop = jax.jit(self.steps)
-        self.stride = 1
+        tuned = self.device.platform == "cpu" and jax.__version_info__[:2] == (0, 10)
+        self.loop = jax.jit(self.steps, compiler_options=CPU_OPTIONS if tuned else None)
+        self.stride, self.longest_stride = 1, self.chunk
 
     @staticmethod
     def seeded_step(step: Step) -> Callable[..., tuple[State, Arrays]]:
@@ -61,9 +68,14 @@ class NumPyroEngine:
             state, metrics = self.step(carry[0], data, inputs(index))
             return state, carry[1].at[index].set(jnp.stack(list(metrics.values())))
 
-        self.names = list(self.step.eval_shape(state, data, inputs(start))[1])
-        metrics = jnp.zeros((self.chunk, len(self.names)))
-        return jax.lax.fori_loop(start, stop, body, (state, metrics))
+        step = self.step.trace(state, data, inputs(start))
+        self.names = list(step.out_info[1])
+        carry = (state, jnp.zeros((self.chunk, len(self.names))))
+        # Inside a loop, XLA's CPU convolutions lose their fast kernels, and take 60 times as long.
+        if self.device.platform == "cpu" and contains(step.jaxpr.jaxpr, "conv_general_dilated"):
+            self.longest_stride = 1
+            return body(start, carry)
+        return jax.lax.fori_loop(start, stop, body, carry)
 
     def run(self, plan: Plan, tick: Callable[[int], object]) -> dict[str, np.ndarray]:
         count, done, metrics = len(plan.rows), 0, []
@@ -76,7 +88,8 @@ class NumPyroEngine:
             metrics.append(np.asarray(table)[done:stop])
             # Where the loop pauses changes the progress bar, and no result.
             pace = (stop - done) / (time.perf_counter() - started)
-            self.stride, done = max(1, int(pace * SECONDS_BETWEEN_TICKS)), stop
+            self.stride = min(max(1, int(pace * SECONDS_BETWEEN_TICKS)), self.longest_stride)
+            done = stop
             tick(done)
         return dict(zip(self.names, np.concatenate(metrics).T, strict=True))
 

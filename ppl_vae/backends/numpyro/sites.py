@@ -71,6 +71,18 @@ def read_trace(trace: dict[str, Any], score: bool) -> tuple[dict[str, Site], Arr
     return sites, subsamples
 
 
+@jax.custom_jvp
+def _bernoulli_log_prob(logits: Array, x: Array) -> Array:
+    """The largest elementwise cost of most steps. XLA's log1p and NumPyro's derivative are slow."""
+    return x * logits - jnp.maximum(logits, 0) - jnp.log(1 + jnp.exp(-jnp.abs(logits)))
+
+
+_bernoulli_log_prob.defjvps(
+    lambda tangent, _, logits, x: tangent * (x - jax.nn.sigmoid(logits)),
+    lambda tangent, out, logits, x: jnp.broadcast_to(tangent * logits, out.shape),
+)
+
+
 def rescore(site: Site, value: Array, intermediates: Any = None) -> Site:
     base = site.base
 
@@ -79,6 +91,8 @@ def rescore(site: Site, value: Array, intermediates: Any = None) -> Site:
             x = x.astype(int)
         elif x.dtype == bool or jnp.issubdtype(x.dtype, jnp.unsignedinteger):
             x = x.astype(float)
+        if type(base) is dist.BernoulliLogits:
+            return _bernoulli_log_prob(jnp.asarray(base.logits, float), x.astype(float))
         return base.log_prob(x, intermediates) if intermediates else base.log_prob(x)
 
     def feasible(x: Array) -> Array:

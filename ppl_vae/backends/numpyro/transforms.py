@@ -61,10 +61,10 @@ def vectorize(fn: Callable[[Any], Any], inputs: Any, count: int, noise: str) -> 
     return jax.vmap(one)(jax.random.split(key, count), inputs)
 
 
-def _draws_noise(jaxpr: Any) -> bool:
+def contains(jaxpr: Any, *primitives: str) -> bool:
     return any(
-        equation.primitive.name in ("random_bits", "random_gamma")
-        or any(map(_draws_noise, jaxprs_in_params(equation.params)))
+        equation.primitive.name in primitives
+        or any(contains(inner, *primitives) for inner in jaxprs_in_params(equation.params))
         for equation in jaxpr.eqns
     )
 
@@ -76,4 +76,4 @@ def usage(fn: Callable[..., Any], device: Any, weights: Arrays, *arrays: Any) ->
     jaxpr = jax.make_jaxpr(of_list)(list(weights.values()), *arrays).jaxpr
     jaxpr, needed = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     used = frozenset(name for name, flag in zip(weights, needed, strict=False) if flag)
-    return Usage(used, _draws_noise(jaxpr))
+    return Usage(used, contains(jaxpr, "random_bits", "random_gamma"))

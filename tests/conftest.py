@@ -1,0 +1,29 @@
+import functools
+import sys
+
+import pytest
+
+import ppl_vae as pv
+from ppl_vae.backends import get_backend
+
+
+@pytest.fixture(params=["pyro", "numpyro"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def ppl(backend):
+    return get_backend(backend)
+
+
+@pytest.fixture
+def fit():
+    """`pv.fit` with no progress bar, and on the CPU, where runs repeat exactly."""
+    return functools.partial(pv.fit, progress=False, device="cpu")
+
+
+@pytest.fixture(autouse=True)
+def empty_param_store():
+    if "pyro" in sys.modules:
+        sys.modules["pyro"].clear_param_store()

@@ -1,0 +1,97 @@
+"""What every family must satisfy, on both back ends."""
+
+import itertools
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from scipy.special import logsumexp
+from support import assert_close, assert_same, bits, common_noise, f32, ours, perturb, stock, theirs
+
+import ppl_vae as pv
+from ppl_vae import models
+
+IMAGES = f32(list(itertools.product([0, 1], repeat=9))).reshape(-1, 3, 3)
+GRID = np.linspace(-7, 7, 281)
+
+
+def quadrature(name):
+    return {name: GRID[:, None]}, np.log(GRID[1] - GRID[0])
+
+
+# Each case: the family, its settings, and all values of its latents with the log volume of one.
+CASES = {
+    "gaussian": (models.GaussianVAE, {"latent": 1, "hidden": 6}, quadrature("z")),
+    "gaussian-conv": (
+        models.GaussianVAE,
+        {"latent": 1, "network": "conv", "hidden": (2, 3)},
+        quadrature("z"),
+    ),
+}
+
+
+def test_every_family_has_a_case():
+    assert {case[0].__name__ for case in CASES.values()} == set(models.__all__)
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    return CASES[request.param]
+
+
+def build(case, backend):
+    return perturb(case[0](shape=(3, 3), likelihood="bernoulli", backend=backend, **case[1]), 0.15)
+
+
+def test_the_evidence_sums_to_one_and_equals_quadrature(case, backend):
+    vae, (latents, log_volume) = build(case, backend), case[2]
+    evidence = pv.evaluate(vae, IMAGES, draws=2000).log_evidence
+    assert np.exp(evidence).sum() == pytest.approx(1, abs=0.02)
+    states = len(next(iter(latents.values())))
+    table = pv.log_densities(vae, np.repeat(IMAGES[77:78], states, 0), latents)
+    exact = logsumexp(sum(table.model.values())) + log_volume
+    sampled = pv.evaluate(vae, IMAGES[77:78], draws=100_000).log_evidence[0]
+    assert sampled == pytest.approx(exact, abs=0.03)
+
+
+def test_the_elbo_is_the_stock_one_and_reaches_every_weight(case, ppl):
+    vae = build(case, ppl.name)
+    with common_noise(ppl):
+        result = ours(vae, bits(6), pv.ELBO())
+        assert_same(result, theirs(vae, bits(6), stock(ppl)))
+    assert [name for name, gradient in result[1].items() if not gradient.any()] == []
+
+
+def test_an_example_does_not_depend_on_its_neighbors(case, backend):
+    vae, y = build(case, backend), bits(12)
+    z = vae.encode(y)
+    first = {name: x[:1] for name, x in z.items()} if isinstance(z, dict) else z[:1]
+    together, alone = pv.log_densities(vae, y, z), pv.log_densities(vae, y[:1], first)
+    np.testing.assert_allclose(alone.log_weights, together.log_weights[:, :1], rtol=1e-5)
+
+
+LOAD = """
+import pickle, sys
+import ppl_vae as pv
+folder, backend = sys.argv[1:]
+cases = pickle.load(sys.stdin.buffer)
+tables = {name: pv.log_densities(pv.load(f"{folder}/{name}", backend), *cases[name]) for name in cases}
+assert {"pyro": "jax", "numpyro": "torch"}[backend] not in sys.modules
+pickle.dump(tables, sys.stdout.buffer)
+"""
+
+
+def test_checkpoints_cross_back_ends_into_a_new_process(backend, tmp_path):
+    inputs, tables = {}, {}
+    for name, case in CASES.items():
+        vae = build(case, backend)
+        vae.save(tmp_path / name)
+        inputs[name] = bits(5), vae.encode(bits(5))
+        tables[name] = pv.log_densities(vae, *inputs[name])
+    command = [sys.executable, "-c", LOAD, tmp_path, "numpyro" if backend == "pyro" else "pyro"]
+    output = subprocess.run(command, input=pickle.dumps(inputs), stdout=subprocess.PIPE, check=True)
+    for name, table in pickle.loads(output.stdout).items():
+        assert_close(table.model, tables[name].model, 1e-5)
+        assert_close(table.guide, tables[name].guide, 1e-5)

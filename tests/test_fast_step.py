@@ -1,0 +1,139 @@
+"""The traced torch step never changes a result."""
+
+import re
+import warnings
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro_programs import WithModules
+from support import assert_close, bits, weights_of
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import ppl_vae as pv
+from ppl_vae.backends.pyro import engine, graph
+
+Y = np.random.default_rng(0).normal(2, 1, 40).astype(np.float32)
+
+
+def bent_by(bend):
+    """A small VAE whose decoder passes through `bend(mean, y)`."""
+
+    def model(y):
+        weight = pyro.param("weight", torch.tensor(0.5))
+        with pyro.plate("data", len(y)):
+            z = pyro.sample("z", dist.Normal(0.0, 1.0))
+            pyro.sample("y", dist.Normal(bend(weight * z, y), 1.0), obs=y)
+
+    def guide(y):
+        with pyro.plate("data", len(y)):
+            pyro.sample("z", dist.Normal(pyro.param("slope", torch.tensor(0.1)) * y, 1.0))
+
+    return pv.VAE(model, guide)
+
+
+def both_ways(fit, make, data, **options):
+    """Train fast and eagerly, require the same weights, and return the fast run's account."""
+    runs = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for fast in (True, False):
+            torch.manual_seed(0)
+            vae = make()
+            mode = fit(vae, data, fast=fast, batch_size=16, **options).mode
+            runs.append((mode, vae.ppl.to_numpy(vae.params)))
+    assert_close(runs[0][1], runs[1][1], 1e-5)
+    return runs[0][0], [w for w in caught if w.category is pv.EagerWarning]
+
+
+def test_dropout_and_batch_norm_are_traced(fit):
+    def make():
+        programs = WithModules(9, 8, 2)
+        return pv.VAE(programs.model, programs.guide)
+
+    def sgd(weights):
+        return torch.optim.SGD(weights, lr=0.05)
+
+    assert both_ways(fit, make, bits(40), steps=20, optimizer=sgd) == ("traced", [])
+
+
+def test_a_no_grad_block_is_kept(fit):
+    def bend(mean, y):
+        with torch.no_grad():
+            fixed = 3 * mean
+        return mean * fixed
+
+    assert both_ways(fit, lambda: bent_by(bend), Y, steps=20, lr=0.05) == ("traced", [])
+
+
+@pytest.mark.parametrize(
+    ("bend", "why"),
+    [
+        (lambda mean, y: mean if y.sum() > 32 else -mean, "reads a tensor's value"),
+        (lambda mean, y: mean + torch.tensor(np.sin(y.numpy())), "disagree|cannot be traced"),
+    ],
+)
+def test_an_untraceable_program_runs_eagerly_and_says_why_once(fit, bend, why):
+    mode, warned = both_ways(fit, lambda: bent_by(bend), Y, steps=300, lr=0.05)
+    assert mode.startswith("eager")
+    assert len(warned) == 1
+    assert re.search(why, str(warned[0].message))
+
+
+def test_python_side_effects_are_not_frozen(fit):
+    class Annealed:
+        calls = 0
+
+        def bend(self, mean, y):
+            self.calls += 1
+            return mean + (self.calls > 50)
+
+    annealed = Annealed()
+    with pytest.warns(pv.EagerWarning, match="self.calls"):
+        fit(bent_by(annealed.bend), Y, steps=60)
+    assert annealed.calls > 60
+    with pytest.warns(pv.EagerWarning, match="NumPy's random state"):
+        fit(bent_by(lambda mean, y: mean + (np.random.rand() < 1e-9)), Y, steps=2)
+
+
+def test_a_change_in_mid_run_is_noticed_and_its_steps_are_taken_again(fit, monkeypatch):
+    shift, run = [0.0], engine.PyroEngine.run
+
+    def run_with_change(self, plan, tick):
+        shift[0] = 1.0 if self.state.counter >= 256 else 0.0
+        return run(self, plan, tick)
+
+    monkeypatch.setattr(engine.PyroEngine, "run", run_with_change)
+    mode, warned = both_ways(fit, lambda: bent_by(lambda m, y: m + shift[0]), Y, steps=300, lr=0.01)
+    assert "disagree" in mode
+    assert len(warned) == 1
+
+
+def test_repeats_are_merged_but_not_noise_or_written_memory():
+    def fn(x):
+        first, second = x.sin(), x.sin()
+        second.view(-1).add_(1)
+        return first * second, x.cos() + x.detach().cos(), torch.rand(3) - torch.rand(3)
+
+    x = torch.arange(3.0)
+    merged = graph.merge_repeats(make_fx(fn)(x))
+    assert merged.code.count("aten.cos") == 1
+    results = []
+    for version in (fn, merged):
+        torch.manual_seed(0)
+        results.append(torch.stack(version(x)))
+    assert torch.equal(*results)
+
+
+def test_onednn_products_equal_the_plain_ones():
+    def fn(x, w, b):
+        wide = b.expand(200, -1)
+        return x @ w, torch.addmm(b, x, w.T), x.T @ x, wide @ w, x[::2] @ w[:, ::2].repeat(1, 3)
+
+    inputs = [torch.randn(shape) for shape in ((200, 150), (150, 150), (150,))]
+    for ours, plain in zip(
+        graph.with_onednn(make_fx(fn)(*inputs))(*inputs), fn(*inputs), strict=True
+    ):
+        torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-3)

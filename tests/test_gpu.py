@@ -1,0 +1,44 @@
+"""The GPU path. These tests skip where there is no GPU."""
+
+import os
+
+import numpy as np
+import pytest
+from support import LinearGaussian, assert_close, bits, weights_of
+
+import ppl_vae as pv
+from ppl_vae.models import GaussianVAE
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the card
+
+
+@pytest.fixture(autouse=True)
+def needs_gpu(backend):
+    if backend == "pyro":
+        present = pytest.importorskip("torch").cuda.is_available()
+    else:
+        present = pytest.importorskip("jax").default_backend() == "gpu"
+    if not present:
+        pytest.skip("no GPU")
+
+
+@pytest.mark.parametrize("network", ["mlp", "conv"])
+def test_fit_picks_the_gpu_and_scores_as_the_cpu_does(backend, network):
+    y, vae = bits(200, (6, 6)), GaussianVAE((6, 6), 2, network=network, backend=backend)
+    history = pv.fit(vae, y, steps=500, progress=False)
+    assert history.device != "cpu"
+    assert history.mode == {"pyro": "CUDA graph", "numpyro": "compiled"}[backend]
+    assert history.elbo[-20:].mean() > -10
+    z = vae.encode(y)
+    on_gpu = pv.log_densities(vae, y, z).model
+    assert_close(pv.log_densities(vae.to("cpu"), y, z).model, on_gpu, 1e-5)
+
+
+def test_each_replay_draws_fresh_noise_and_equals_the_eager_step(ppl):
+    problem = LinearGaussian(ppl)
+    y = problem.data(8)
+    assert len(np.unique(pv.fit(problem.vae(), y[:1], steps=50, lr=0.0, progress=False).loss)) == 50
+    vaes = problem.vae(), problem.vae()
+    for vae, fast in zip(vaes, (True, False), strict=True):
+        pv.fit(vae, y, steps=10, lr=0.01, fast=fast, progress=False)
+    assert_close(*map(weights_of, vaes), 1e-3)
