@@ -1,10 +1,15 @@
 import functools
+import os
 import sys
 
 import pytest
 
 import ppl_vae as pv
 from ppl_vae.backends import get_backend
+
+# The programs are tiny, so compiling is most of jax's time.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares a GPU
 
 
 @pytest.fixture(params=["pyro", "numpyro"])

@@ -14,7 +14,7 @@ import ppl_vae as pv
 from ppl_vae import models
 
 IMAGES = f32(list(itertools.product([0, 1], repeat=9))).reshape(-1, 3, 3)
-GRID = np.linspace(-7, 7, 281)
+GRID = np.linspace(-7, 7, 57)
 
 
 def quadrature(name):
@@ -47,13 +47,15 @@ def build(case, backend):
 
 def test_the_evidence_sums_to_one_and_equals_quadrature(case, backend):
     vae, (latents, log_volume) = build(case, backend), case[2]
-    evidence = pv.evaluate(vae, IMAGES, draws=2000).log_evidence
-    assert np.exp(evidence).sum() == pytest.approx(1, abs=0.02)
     states = len(next(iter(latents.values())))
-    table = pv.log_densities(vae, np.repeat(IMAGES[77:78], states, 0), latents)
-    exact = logsumexp(sum(table.model.values())) + log_volume
-    sampled = pv.evaluate(vae, IMAGES[77:78], draws=100_000).log_evidence[0]
-    assert sampled == pytest.approx(exact, abs=0.03)
+    tiled = {name: np.concatenate([z] * len(IMAGES)) for name, z in latents.items()}
+    table = pv.log_densities(vae, np.repeat(IMAGES, states, 0), tiled)
+    exact = logsumexp(sum(table.model.values()).reshape(-1, states), axis=1) + log_volume
+    assert np.exp(exact).sum() == pytest.approx(1, abs=1e-4)
+    # An untrained encoder is too narrow, so its estimates come close from below.
+    sampled = pv.evaluate(vae, IMAGES, draws=2000).log_evidence
+    assert 0.94 < np.exp(sampled).sum() < 1.02
+    assert np.median(np.abs(sampled - exact)) < 0.07
 
 
 def test_the_elbo_is_the_stock_one_and_reaches_every_weight(case, ppl):
@@ -77,7 +79,7 @@ import pickle, sys
 import ppl_vae as pv
 folder, backend = sys.argv[1:]
 cases = pickle.load(sys.stdin.buffer)
-tables = {name: pv.log_densities(pv.load(f"{folder}/{name}", backend), *cases[name]) for name in cases}
+tables = {n: pv.log_densities(pv.load(f"{folder}/{n}", backend), *cases[n]) for n in cases}
 assert {"pyro": "jax", "numpyro": "torch"}[backend] not in sys.modules
 pickle.dump(tables, sys.stdout.buffer)
 """

@@ -156,7 +156,7 @@ def test_a_point_guide_for_a_continuous_latent_is_not_scored(ppl):
         with ppl.plate("data", len(y)):
             ppl.sample("z", ppl.dist.Delta(y[:, :2], event_dim=1))
 
-    with pytest.raises(pv.ProgramError, match="'z'.*single point"):
+    with pytest.raises(pv.ProgramError, match=r"'z'.*single point"):
         pv.evaluate(pv.VAE(problem.model, guide, ppl.name), problem.data(4))
 
 

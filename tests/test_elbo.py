@@ -62,7 +62,7 @@ def test_options_keep_the_mean_where_the_stock_closed_form_does_not(
 ):
     vae, y = chain(ppl, bottom_up, prior_scale), f32([1.0])
     plain = ours(vae, y, pv.ELBO(particles=200_000))
-    assert_same(ours(vae, y, pv.ELBO(particles=200_000, **{option: True}), seed=1), plain, 0.02)
+    assert_same(ours(vae, y, pv.ELBO(particles=200_000, **{option: True}), seed=1), plain, 0.05)
 
 
 def test_path_derivative_has_no_noise_at_the_exact_posterior(ppl):

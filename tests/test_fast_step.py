@@ -9,7 +9,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro_programs import WithModules
-from support import assert_close, bits, weights_of
+from support import assert_close, bits
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import ppl_vae as pv

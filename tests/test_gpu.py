@@ -1,15 +1,11 @@
 """The GPU path. These tests skip where there is no GPU."""
 
-import os
-
 import numpy as np
 import pytest
 from support import LinearGaussian, assert_close, bits, weights_of
 
 import ppl_vae as pv
 from ppl_vae.models import GaussianVAE
-
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the card
 
 
 @pytest.fixture(autouse=True)

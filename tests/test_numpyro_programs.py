@@ -49,7 +49,7 @@ def test_wrapping_takes_trained_params_whole():
     programs = WithStax(9, 16, 2)
     params = run_svi(programs).params
     loss = Trace_ELBO(50).loss(jax.random.key(0), params, programs.model, programs.guide, Y)
-    assert elbo(wrap(programs, params=params)) == pytest.approx(-loss / len(Y), abs=0.1)
+    assert elbo(wrap(programs, params=params)) == pytest.approx(-float(loss) / len(Y), abs=0.1)
     assert "initial values" in repr(pv.evaluate(wrap(programs), Y, draws=2))
     with pytest.raises(pv.ProgramError, match=r"lacks 'decoder\$params'"):
         elbo(wrap(programs, params={"encoder$params": params["encoder$params"]}))
@@ -67,7 +67,7 @@ def test_trained_running_statistics_are_never_replaced_by_fresh_ones(style):
 
 
 def test_a_forgotten_evaluation_mode_is_refused():
-    with pytest.raises(pv.ProgramError, match="'z'.*eval_kwargs"):
+    with pytest.raises(pv.ProgramError, match=r"'z'.*eval_kwargs"):
         elbo(wrap(WithLinen(9, 16, 2), eval_kwargs=None))
 
 
@@ -91,16 +91,18 @@ def test_a_constrained_param_reaches_its_maximum_likelihood(fit):
 
 
 def test_sites_inside_a_scan():
-    def model(y):
+    def model(y, early=True):
+        a = numpyro.param("a", 0.5) if early else None
+
         def step(previous, observed):
             with numpyro.plate("data", len(y)):
-                z = numpyro.sample("z", dist.Normal(numpyro.param("a", 0.5) * previous, 1))
+                z = numpyro.sample("z", dist.Normal((a if early else numpyro.param("a", 0.5)) * previous, 1))
                 numpyro.sample("y", dist.Normal(z, 1), obs=observed)
             return z, None
 
         scan(step, jnp.zeros(len(y)), y.T)
 
-    def guide(y):
+    def guide(y, early=True):
         with numpyro.plate("time", 3, dim=-2), numpyro.plate("data", len(y), dim=-1):
             numpyro.sample("z", dist.Normal(y.T / 2, 0.9))
 
@@ -111,6 +113,8 @@ def test_sites_inside_a_scan():
     exact = stats.multivariate_normal(cov=covariance).logpdf(y)
     np.testing.assert_allclose(pv.evaluate(vae, y, draws=50_000).log_evidence, exact, atol=0.03)
     np.testing.assert_allclose(np.cov(vae.generate(20_000).T), covariance, atol=0.12)
+    with pytest.raises(pv.ProgramError, match="'a' is declared inside a scan"):
+        pv.VAE(model, guide, "numpyro", kwargs={"early": False}).initialize(y)
 
 
 @pytest.mark.parametrize(

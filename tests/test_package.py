@@ -34,7 +34,7 @@ def test_training_imports_one_back_end_and_no_arviz(backend, tmp_path):
     script = f"""
 import sys, ppl_vae as pv
 def loaded():
-    return [name for name in ("torch", "jax", "arviz_base", "arviz_stats", "matplotlib") if name in sys.modules]
+    return list({{"torch", "jax", "arviz_base", "arviz_stats", "matplotlib"}} & set(sys.modules))
 print(loaded())
 pv.fit(pv.models.GaussianVAE(2, hidden=2, backend="{backend}"), [[0, 1]], steps=1)
 print(loaded())

@@ -59,7 +59,7 @@ def test_two_vaes_with_the_same_names_both_learn(style, fit, tmp_path):
 
 @pytest.mark.parametrize("style", STYLES)
 def test_wrapping_picks_up_trained_values(style):
-    programs = style(9, latent=2)
+    programs = style(9, latent=2) if style is WithParams else style(9, 16, 2)
     run_svi(programs)
     assert elbo(wrap(programs)) == pytest.approx(stock_elbo(programs), abs=0.15)
     assert elbo(wrap(programs)) > -4

@@ -135,16 +135,25 @@ def base_of(distribution: Any, wrappers: tuple[type, ...]) -> Any:
     return unwrap(Site("", "latent", None, distribution), wrappers).base
 
 
-def refuse_shape(site: Site) -> ProgramError:
-    shapes = f"has shape {tuple(site.value.shape)}, and its distribution {site.shape}"
-    if site.kind == "observed":
-        return ProgramError(
-            f"The observation at site {site.name!r} {shapes}. They must be equal, or values would "
-            "be broadcast and counted wrongly: check the data's shape, or reshape one of them."
+def _trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return _trimmed(shape[1:]) if shape[:1] == (1,) else tuple(shape)
+
+
+def require_shape(name: str, kind: Kind, value: Array, distribution: Any) -> None:
+    """Refuse a value that its distribution would broadcast, or be broadcast to."""
+    found, drawn = tuple(np.shape(value)), tuple(distribution.shape())
+    if kind not in ("latent", "observed") or _trimmed(found) == _trimmed(drawn):
+        return
+    shapes = f"has shape {found}, and its distribution {drawn}"
+    if kind == "observed":
+        raise ProgramError(
+            f"The observation at site {name!r} {shapes}. They must be equal, or values would be "
+            "broadcast and counted wrongly. Check the data's shape, add a forgotten "
+            ".to_event(...), or reshape one of them."
         )
-    return ProgramError(
-        f"The guide's value for site {site.name!r} {shapes} in the model. Give both the same "
-        "shape, with .expand(...) and .to_event(...)."
+    raise ProgramError(
+        f"The guide's value for site {name!r} {shapes} in the model. Give both the same shape, "
+        "with .expand(...) and .to_event(...)."
     )
 
 
@@ -152,10 +161,6 @@ def scored(
     xp: Any, site: Site, log_prob: Callable[[Array], Array], feasible: Callable[[Array], Array]
 ) -> Site:
     """Fill in the log-densities, given the base distribution's `log_prob`."""
-    try:
-        np.broadcast_shapes(site.value.shape, site.shape)
-    except ValueError:
-        raise refuse_shape(site) from None
     shape = site.shape[: len(site.distribution.batch_shape) + site.unit_dims]
     if site.mask is False:
         unit = xp.zeros(shape)
@@ -179,13 +184,6 @@ def failing_site(error: BaseException) -> tuple[str, Any] | None:
         if message and message["type"] == "sample":
             return message["name"], message["fn"]
     return None
-
-
-def refuse_own_subsampling(plate: str) -> ProgramError:
-    return ProgramError(
-        f"Plate {plate!r} draws its own subsample of the batch. ppl_vae makes the batches and "
-        "scales the loss: remove subsample_size, and give the plate the size y.shape[0]."
-    )
 
 
 def refuse_unknown(what: str, unknown: object, known: object) -> ValueError:

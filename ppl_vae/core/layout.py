@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ppl_vae.backends.site import Site, refuse_own_subsampling, refuse_shape
+from ppl_vae.backends.site import Site
 from ppl_vae.core.programs import Run
 from ppl_vae.errors import ProgramError
 
@@ -103,12 +103,14 @@ def read_layout(run: Run, other: Run) -> Layout:
             if (plate.size, twin_plate.size) == PROBE_ROWS:
                 names.add(plate.name)
             elif (plate.full_size, twin_plate.full_size) == PROBE_ROWS:
-                raise refuse_own_subsampling(plate.name)
+                raise ProgramError(
+                    f"Plate {plate.name!r} draws its own subsample of the batch. ppl_vae makes the "
+                    "batches and scales the loss: remove subsample_size, and size it by y.shape[0]."
+                )
     layout = Layout(run, other, frozenset(names))
     for site, twin_site in pairs:
         _check_batch_axis(site, twin_site, layout.plate)
-    for probe in (run, other):
-        check_match(probe, layout.plate)
+    check_match(run, layout.plate)
     if not any(map(layout.is_local, run.model.of_kind("observed", "factor").values())):
         raise ProgramError(
             "The model observes nothing inside a data plate. Pass the data as obs= to a sample "
@@ -141,18 +143,10 @@ def _scored_shape(site: Site) -> tuple[int, ...]:
     return (*site.log_density.shape, *site.distribution.event_shape)
 
 
-def _trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return _trimmed(shape[1:]) if shape[:1] == (1,) else tuple(shape)
-
-
 def check_match(run: Run, plate: frozenset[str]) -> None:
-    """Hold values to their distributions' shapes, and the guide's latents to the model's."""
+    """Hold the guide's latents to the model's."""
     guide, model = run.guide.of_kind("latent"), run.model.of_kind("latent")
-    for name, site in run.model.of_kind("latent", "observed").items():
-        if _trimmed(site.value.shape) != _trimmed(site.shape):
-            raise refuse_shape(site)
-        if site.kind == "observed":
-            continue
+    for name, site in model.items():
         if name not in guide:
             raise ProgramError(
                 f"The guide lacks latent site {name!r}. Sample it there under the same name, or "

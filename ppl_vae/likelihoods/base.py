@@ -36,18 +36,17 @@ class Likelihood(Layer, ABC):
     def elementwise(self, output: Array) -> Any:
         """The distribution of each value."""
 
-    def __call__(self, output: Any) -> Any:
+    def __call__(self, output: Any, batch_dims: int = 1) -> Any:
         """The distribution of whole examples. A flat output is reshaped to them."""
         if hasattr(output, "log_prob"):
             return output
-        if tuple(output.shape[1:][-len(self.shape) :]) != self.shape:
-            if _squeezed(output.shape[1:]) not in (_squeezed(self.shape), (math.prod(self.shape),)):
-                raise ProgramError(
-                    f"The decoder returns shape {tuple(output.shape[1:])} for an example of shape "
-                    f"{self.shape}. Return that shape, or a flat vector of its size."
-                )
-            output = output.reshape(output.shape[0], *self.shape)
-        return self.elementwise(output).to_event(len(self.shape))
+        batch, example = tuple(output.shape[:batch_dims]), tuple(output.shape[batch_dims:])
+        if _squeezed(example) not in (_squeezed(self.shape), (math.prod(self.shape),)):
+            raise ProgramError(
+                f"The decoder returns shape {example} for an example of shape {self.shape}. "
+                "Return that shape, or a flat vector of its size."
+            )
+        return self.elementwise(output.reshape(*batch, *self.shape)).to_event(len(self.shape))
 
     def to_json(self) -> dict[str, Any]:
         return {"name": self.name, **dataclasses.asdict(self)}

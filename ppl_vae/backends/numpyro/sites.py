@@ -10,7 +10,7 @@ from jax import Array
 from numpyro.primitives import Messenger
 
 from ppl_vae.backends.protocol import Arrays, Intervention
-from ppl_vae.backends.site import Kind, Plate, Site, base_of, refuse_own_subsampling, scored, unwrap
+from ppl_vae.backends.site import Kind, Plate, Site, base_of, require_shape, scored, unwrap
 
 WRAPPERS = (dist.Independent, dist.MaskedDistribution, dist.ExpandedDistribution)
 CATEGORICAL = (dist.CategoricalLogits, dist.CategoricalProbs)
@@ -25,7 +25,7 @@ class Intervene(Messenger):
 
     def process_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] == "plate" and (msg["args"][1] or 0) > msg["args"][0]:
-            raise refuse_own_subsampling(msg["name"])
+            msg["value"] = jnp.arange(msg["args"][1]) % msg["args"][0]  # a padded batch
         if msg["type"] != "sample":
             return
         kind: Kind = "observed" if msg["is_observed"] else "latent"
@@ -35,6 +35,8 @@ class Intervene(Messenger):
         if msg["value"] is None and self.how.choose:
             msg["value"] = self.how.choose(msg["name"], msg["fn"])
         msg["drawn"] = msg["value"] is None
+        if not msg["drawn"]:
+            require_shape(msg["name"], msg["kind"], msg["value"], msg["fn"])
 
     def postprocess_message(self, msg: dict[str, Any]) -> None:
         if msg.get("drawn") and not msg["fn"].has_rsample:

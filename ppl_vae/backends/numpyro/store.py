@@ -42,11 +42,9 @@ class _Defaults(Messenger):
         self.values, self.complete = values, complete
 
     def process_message(self, msg: dict[str, Any]) -> None:
-        if msg["type"] == "control_flow":
-            msg["kwargs"]["substitute_stack"].append(("substitute", dict(self.values)))
-        elif msg["type"] not in ("param", "mutable") or msg.get("_control_flow_done"):
+        if msg["type"] not in ("param", "mutable"):
             return
-        elif msg["name"] in self.values:
+        if msg["name"] in self.values:
             msg["value"] = jax.tree.map(lambda x: x, self.values[msg["name"]])  # programs edit it
         elif self.complete and msg["type"] == "param":
             raise ProgramError(f"params= lacks {msg['name']!r}. Pass svi.get_params(state) whole.")
@@ -62,6 +60,13 @@ class _Collect(Messenger):
         self.found = found
 
     def postprocess_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "control_flow":
+            inner = msg["value"][1][0].trace
+            for name in (name for name in inner if inner[name]["type"] == "param"):
+                raise ProgramError(
+                    f"Parameter {name!r} is declared inside a scan, where NumPyro never trains "
+                    "it. Declare it before the scan."
+                )
         if msg["type"] in ("param", "mutable") and msg["value"] is not None:
             first = {**msg, "value": jax.tree.map(lambda x: x, msg["value"])}
             self.found.setdefault(msg["name"], first)

@@ -1,6 +1,6 @@
 """Rewrites of a traced graph that leave its results unchanged.
 
-The graph holds the backward pass too, and runs with autograd off.
+The graph holds the backward pass too, and runs on detached inputs.
 """
 
 import copy

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ppl_vae.backends.protocol import Arrays, Intervention
-from ppl_vae.backends.site import Kind, Plate, Site, base_of, refuse_own_subsampling, scored, unwrap
+from ppl_vae.backends.site import Kind, Plate, Site, base_of, require_shape, scored, unwrap
 from ppl_vae.errors import ProgramError
 
 WRAPPERS = (
@@ -61,8 +61,8 @@ class Recorder(Messenger):
             return
         name, fn = msg["name"], msg["fn"]
         if site_is_subsample(msg):
-            if (fn.subsample_size or 0) > fn.size:
-                raise refuse_own_subsampling(name)
+            if msg["value"] is None and (fn.subsample_size or 0) > fn.size:
+                msg["value"] = torch.arange(fn.subsample_size) % fn.size  # a padded batch
             msg["value"] = self.how.given.get(name, msg["value"])
             return
         msg["kind"] = kind = _kind(msg)
@@ -74,6 +74,7 @@ class Recorder(Messenger):
                 with _OutOfPlaceNoise():
                     value = fn(*msg["args"], **msg["kwargs"])
             msg["value"] = value
+        require_shape(name, kind, msg["value"], fn)
 
     def _postprocess_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] != "sample":

@@ -59,8 +59,9 @@ class Traced:
         return self.replay(self.tuned, inputs) if self.graph else self.fn(*inputs)
 
     def replay(self, graph: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
-        with torch.no_grad():
-            return tree_unflatten(graph(*tree_leaves(inputs)), self.output_spec)
+        leaves = [x.detach() for x in tree_leaves(inputs)]
+        with torch.enable_grad():  # or an LSTM's kernel keeps nothing for its backward pass
+            return tree_unflatten(graph(*leaves), self.output_spec)
 
     def trace(self, *inputs: Any) -> None:
         leaves, input_spec = tree_flatten(inputs)
@@ -88,7 +89,11 @@ class Traced:
         reseed(self.device, seed)
         eager = tree_leaves_with_path(self.fn(*inputs))
         reseed(self.device, seed)
-        traced = tree_leaves_with_path(self.replay(self.graph, inputs))
+        try:
+            traced = tree_leaves_with_path(self.replay(self.graph, inputs))
+        except Exception as error:
+            self.give_up(f"its trace does not run ({_first_sentence(error)})")
+            return False
         if [path for path, _ in eager] != [path for path, _ in traced]:
             self.give_up("its sites change from run to run")
             return False
