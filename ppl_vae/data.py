@@ -75,6 +75,7 @@ class Intake:
     binarize: str | None = None
     as_float: tuple[int, ...] = ()
     """Arguments that are kept in their compact dtype, and cast a batch at a time."""
+    clean: Callable[[Columns], Columns] = tuple
 
     def read(self, data: Any) -> Columns:
         first, *rest = read(data)
@@ -83,7 +84,7 @@ class Intake:
                 f"The data has shape {first.shape}, and this VAE takes (examples, "
                 f"{', '.join(map(str, self.shape))}). Reshape the data, or change shape=."
             )
-        return (_intensities(first) if self.binarize else first, *rest)
+        return self.clean((_intensities(first) if self.binarize else first, *rest))
 
     def prepare(self, xp: Any, batch: Batch, uniform: Callable[[Array], Array]) -> Batch:
         first, *rest = (

@@ -18,7 +18,7 @@ from ppl_vae.backends.protocol import Program
 from ppl_vae.core import sampling
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.runtime import Runtime
-from ppl_vae.data import Intake, blank
+from ppl_vae.data import Columns, Intake, blank
 from ppl_vae.errors import CheckpointError, require_choice, require_count
 
 
@@ -47,7 +47,7 @@ class VAE:
         seed: fixes the initial weights and all later noise.
 
     A family is a subclass that passes its own `model` and `guide` methods, and may override the
-    four hooks below.
+    hooks below.
     """
 
     families: ClassVar[dict[str, type[VAE]]] = {}
@@ -67,6 +67,10 @@ class VAE:
     def sampler(self) -> Program | None:
         """Hook: a function from a batch to as many new examples, for `generate`."""
         return None
+
+    def clean(self, columns: Columns) -> Columns:
+        """Hook: check the data and put it in order, for a family that has an `example`."""
+        return columns
 
     def __init_subclass__(cls) -> None:
         VAE.families[_family_name(cls)] = cls
@@ -106,16 +110,17 @@ class VAE:
             parts = example if isinstance(example, tuple) else (example,)
             example = tuple(np.asarray(part)[None] for part in parts)
             floats = tuple(i for i, part in enumerate(example) if part.dtype.kind == "f")
-            intake = Intake(example[0].shape[1:], binarize, floats)
+            intake = Intake(example[0].shape[1:], binarize, floats, self.clean)
         self.runtime = Runtime(
             backend,
             {role: pair for role, pair in pairs.items() if pair},
-            intake,
-            kwargs or {},
-            eval_kwargs or {},
-            frozenset(_names(training_only)),
+            "user" if type(self) is VAE else "family",
             require_count("seed", seed, least=0),
-            inherit=type(self) is VAE,
+            intake,
+            kwargs,
+            eval_kwargs,
+            frozenset(_names(training_only)),
+            self.encoder_owns,
         )
         # Stock handlers and SVI get programs that read and train this VAE's weights.
         self.model: Program = _Exposed(self.runtime, model)
@@ -166,7 +171,7 @@ class VAE:
         """Draw z from P_enc(z | y), or give its mean. Several latents come as a dictionary."""
         data = self._admit(y)
         latents = tuple(data.layout.latents(local=True))
-        means = tuple(data.layout.run.guide.sites) if mean else ()
+        means = (*data.layout.run.guide.sites, *latents) if mean else ()
         values = self._over(data, sampling.encode, (means,), {}, seed)
         return sampling.single_or_all({name: values[name] for name in latents})
 

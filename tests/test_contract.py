@@ -4,6 +4,7 @@ import itertools
 import pickle
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,6 +22,12 @@ def quadrature(name):
     return {name: GRID[:, None]}, np.log(GRID[1] - GRID[0])
 
 
+CLASS_AND_STYLE = (
+    {"k": np.repeat([0, 1], len(GRID)), "z": np.tile(GRID, 2)[:, None]},
+    quadrature("z")[1],
+)
+BITS = np.array(list(itertools.product([0, 1], repeat=3)))
+
 # Each case: the family, its settings, and all values of its latents with the log volume of one.
 CASES = {
     "gaussian": (models.GaussianVAE, {"latent": 1, "hidden": 6}, quadrature("z")),
@@ -28,6 +35,26 @@ CASES = {
         models.GaussianVAE,
         {"latent": 1, "network": "conv", "hidden": (2, 3)},
         quadrature("z"),
+    ),
+    "mixture": (
+        models.CategoricalVAE,
+        {"classes": 3, "latent": 0, "hidden": 6},
+        ({"k": np.arange(3)}, 0),
+    ),
+    "categorical": (
+        models.CategoricalVAE,
+        {"classes": 2, "latent": 1, "hidden": 6},
+        CLASS_AND_STYLE,
+    ),
+    "semi-supervised": (
+        models.SemiSupervisedVAE,
+        {"classes": 2, "latent": 1, "hidden": 6},
+        CLASS_AND_STYLE,
+    ),
+    "helmholtz": (
+        models.HelmholtzMachine,
+        {"layers": (2, 1)},
+        ({"z1": BITS[:, :2], "z2": BITS[:, 2:]}, 0),
     ),
 }
 
@@ -58,11 +85,25 @@ def test_the_evidence_sums_to_one_and_equals_quadrature(case, backend):
     assert np.median(np.abs(sampled - exact)) < 0.07
 
 
+def constant_normal_noise(ppl):
+    """The stock enumerators draw a style for each class, where ours shares one draw."""
+    if ppl.name == "pyro":
+        target = "torch.distributions.normal._standard_normal"
+        return mock.patch(target, lambda shape, **_: ppl.xp.full(tuple(shape), 0.7))
+    return mock.patch("jax.random.normal", lambda key, shape, **_: ppl.xp.full(shape, 0.7))
+
+
 def test_the_elbo_is_the_stock_one_and_reaches_every_weight(case, ppl):
     vae = build(case, ppl.name)
-    with common_noise(ppl):
+    with common_noise(ppl), constant_normal_noise(ppl):
         result = ours(vae, bits(6), pv.ELBO())
-        assert_same(result, theirs(vae, bits(6), stock(ppl)))
+        marked = vae.runtime.admit(bits(6)).layout.marked
+        elbo = stock(ppl, "TraceEnum_ELBO", max_plate_nesting=1) if marked else stock(ppl)
+        reference = theirs(vae, bits(6), elbo)
+    if isinstance(vae, models.HelmholtzMachine) and ppl.name == "numpyro":
+        assert result[0] == pytest.approx(reference[0], rel=1e-5)  # it has no gradient for bits
+    else:
+        assert_same(result, reference)
     assert [name for name, gradient in result[1].items() if not gradient.any()] == []
 
 

@@ -96,7 +96,9 @@ def test_sites_inside_a_scan():
 
         def step(previous, observed):
             with numpyro.plate("data", len(y)):
-                z = numpyro.sample("z", dist.Normal((a if early else numpyro.param("a", 0.5)) * previous, 1))
+                z = numpyro.sample(
+                    "z", dist.Normal((a if early else numpyro.param("a", 0.5)) * previous, 1)
+                )
                 numpyro.sample("y", dist.Normal(z, 1), obs=observed)
             return z, None
 

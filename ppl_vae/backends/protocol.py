@@ -5,9 +5,10 @@ Randomness is ambient: `compile` and `engine` seed it, and code inside them hand
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,6 +19,9 @@ Array = Any
 Arrays = dict[str, Array]
 Batch = tuple[Array, ...]
 Program = Callable[..., Any]
+Origin = Literal["family", "user", "script"]
+"""Whose weights a store holds: fresh ones; a user's, as stock SVI may have trained them; or those
+that a user's running script still keeps."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class Intervention:
     """Maps a site's name and distribution to its value, or to None for a draw."""
     score: bool = True
     """Compute the log-densities."""
+    detach: bool = False
+    """Let no gradient pass through a draw."""
 
 
 class Store(Protocol):
@@ -91,6 +97,20 @@ class Store(Protocol):
     def params(self) -> dict[str, Any]: ...
 
     def set_params(self, params: Mapping[str, Any], complete: bool) -> None: ...
+
+    # For a script's store.
+    @property
+    def stale(self) -> bool:
+        """Whether the script has replaced the weights that were discovered."""
+
+    def follow(self, array: Array | None) -> None:
+        """Work on the device of one of the script's arrays."""
+
+    def take(self, params: Mapping[str, Any]) -> tuple[Arrays, Arrays]:
+        """The script's weights and buffers."""
+
+    def hand_back(self, trained: Iterable[str], buffers: Arrays) -> dict[str, Any]:
+        """Tell the script's SVI what to train, and give it the new buffers."""
 
     def move(self, device: str | None) -> None:
         """Move to a device; None picks the GPU where there is one."""
@@ -215,6 +235,9 @@ class Backend(Protocol):
 
     def factor(self, name: str, log_factor: Array) -> None: ...
 
+    def penalty(self, name: str, cost: Array, in_guide: bool = False) -> None:
+        """A term that is added to the loss, and reaches no reported score."""
+
     def deterministic(self, name: str, value: Array) -> Array: ...
 
     def mask(self, mask: Array) -> Any: ...
@@ -251,9 +274,20 @@ class Backend(Protocol):
     def usage(self, fn: Callable[..., Any], device: Any, weights: Arrays, *arrays: Any) -> Usage:
         """What the result of `fn(weights, *arrays)` depends on."""
 
+    # Inside a user's own script.
+    def concrete(self, array: Array) -> np.ndarray | None:
+        """An array's values, unless the script is being compiled."""
+
+    def script_seed(self) -> int: ...
+
+    def outside_trace(self) -> AbstractContextManager[Any]:
+        """Compute now, even if the script is being compiled."""
+
+    def in_script(self, key: Any) -> AbstractContextManager[Any]:
+        """The script's own noise, and no validation."""
+
     # Training.
-    def store(self, programs: tuple[Program, ...], inherit: bool) -> Store:
-        """A new store; with `inherit`, it starts from values that stock SVI has trained."""
+    def store(self, programs: tuple[Program, ...], origin: Origin) -> Store: ...
 
     def optimizer(self, native: Any) -> Optimizer:
         """Wrap one of the back end's own optimizers, or for None give Adam."""

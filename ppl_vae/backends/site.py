@@ -14,6 +14,7 @@ from ppl_vae.backends.protocol import Array, Arrays
 from ppl_vae.errors import ProgramError
 
 Kind = Literal["latent", "observed", "factor", "deterministic"]
+PENALTY = {"is_auxiliary": True, "training_only": True}
 
 
 class Plate(NamedTuple):

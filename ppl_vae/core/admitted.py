@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ppl_vae.backends import Arrays, Batch
-from ppl_vae.core import checks
-from ppl_vae.core.layout import PROBE_ROWS, Layout
+from ppl_vae.core import checks, locality
+from ppl_vae.core.layout import Layout
 from ppl_vae.core.ownership import Ownership, find_owners
 from ppl_vae.core.programs import Programs
-from ppl_vae.data import Columns, Intake, suspect_rows
+from ppl_vae.data import Columns, Intake, signature_of, suspect_rows
 
 if TYPE_CHECKING:
     from ppl_vae.core.runtime import Runtime
@@ -45,7 +45,12 @@ class Admitted:
         return len(self.columns[0])
 
     def programs(self, weights: Arrays, buffers: Arrays, training: bool = False) -> Programs:
-        return self.runtime.programs(self.role, weights, buffers, training, self.layout.plate)
+        plate, marked = self.layout.plate, self.layout.marked
+        return self.runtime.programs(self.role, weights, buffers, training, plate, marked)
+
+    def probe_batch(self) -> Columns:
+        """A batch of the size that the layout was read at."""
+        return self.batch(spread(self.columns, self.layout.rows))
 
     def batch(self, rows: Any, noise: Any = 0) -> Columns:
         return host_batch(self.columns, self.intake, rows, noise)
@@ -58,30 +63,41 @@ class Admitted:
             padding = np.resize(np.arange(rows.stop - start), size)
             yield rows, self.runtime.place(tuple(x[padding] for x in self.batch(rows, rng)))
 
-    def compiled(self, fn: Callable[..., Any], *settings: Hashable) -> Callable[..., Any]:
-        """`fn(programs, *settings, *arrays)` as `call(seed, *arrays)`, in evaluation mode.
+    def compiled(
+        self, fn: Callable[..., Any], *settings: Hashable, training: bool = False
+    ) -> Callable[..., Any]:
+        """`fn(programs, *settings, *arrays)` as `call(seed, *arrays)`.
 
         It is compiled once for each `fn` and `settings`. `call` returns NumPy arrays, and takes
         `at=(weights, buffers)` in place of the stored ones.
         """
-        runtime, role, plate = self.runtime, self.role, self.layout.plate
+        runtime, role, plate, marked = (
+            self.runtime,
+            self.role,
+            self.layout.plate,
+            self.layout.marked,
+        )
         ppl, store = runtime.ppl, runtime.store
 
         def bound(weights: Arrays, buffers: Arrays, *arrays: Any) -> Any:
-            return fn(runtime.programs(role, weights, buffers, False, plate), *settings, *arrays)
+            programs = runtime.programs(role, weights, buffers, training, plate, marked)
+            return fn(programs, *settings, *arrays)
 
-        run = runtime.cached((fn, role, settings), lambda: ppl.compile(bound, store.device))
+        run = runtime.cached(
+            (fn, role, settings, training, signature_of(self.columns)),
+            lambda: ppl.compile(bound, store.device),
+        )
 
         def call(seed: int, *arrays: Any, at: tuple[Arrays, Arrays] | None = None) -> Any:
             return ppl.to_numpy(run(seed, *(at or (store.weights, store.buffers)), *arrays))
 
         return call
 
-    def ownership(self, encoder_owns: tuple[str, ...]) -> Ownership:
+    def ownership(self, encoder_owns: tuple[str, ...] = ()) -> Ownership:
         store = self.runtime.store
-        batch = self.runtime.place(self.batch(spread(self.columns, PROBE_ROWS[0])))
+        batch = self.runtime.place(self.probe_batch())
         at = functools.partial(self.programs, buffers=store.buffers, training=True)
-        return find_owners(at, store.weights, batch, encoder_owns)
+        return find_owners(at, store.weights, batch, (*self.runtime.encoder_owns, *encoder_owns))
 
     def check_values(self) -> None:
         measure, suspects = self.compiled(checks.measure_values), suspect_rows(self.columns)
@@ -90,11 +106,24 @@ class Admitted:
             batch = self.batch(rows)
             checks.judge_values(self.layout, measure(0, self.runtime.place(batch)), batch, rows)
 
+    def check_whole_batch(self) -> None:
+        """For programs that take one size of batch alone."""
+        facts = self.compiled(checks.measure_values)(0, self.runtime.place(self.columns))
+        checks.judge_values(self.layout, facts, self.columns, np.arange(2**20))
+
+    def check_locality(self, training: bool) -> None:
+        sites = self.layout.run.model.sites | self.layout.run.guide.sites
+        shapes = tuple(tuple(sites[m.name].distribution.batch_shape) for m in self.layout.marked)
+        if shapes:
+            measure = self.compiled(locality.measure_mixing, shapes, training=training)
+            locality.judge_mixing(measure(0, self.runtime.place(self.probe_batch())))
+
     def check_coupling(self, scoring: bool) -> None:
         """Refuse dependence on the batch that would make the loss, or the scores, wrong."""
+        self.check_locality(training=not scoring)
         if not scoring and all(map(self.layout.is_local, self.layout.sites())):
             return
-        batch = self.batch(spread(self.columns, PROBE_ROWS[0]))
+        batch = self.probe_batch()
         kept = checks.KEPT_ROWS
         others = tuple(np.concatenate([x[:kept], _unlike(x[: len(x) - kept])]) for x in batch)
         moved = self.compiled(checks.measure_coupling)(0, *map(self.runtime.place, (batch, others)))

@@ -9,8 +9,7 @@ import numpy as np
 
 from ppl_vae.backends import Array, Arrays, Batch
 from ppl_vae.backends.site import Site
-from ppl_vae.core.admitted import Admitted, spread
-from ppl_vae.core.layout import PROBE_ROWS
+from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.programs import Programs
 from ppl_vae.data import signature_of
 
@@ -39,13 +38,15 @@ class Feeds:
     whole: dict[int, Feed]
     leaks: dict[int, str]
     """For each source that the model also reads other than through obs=, a site that it moves."""
+    guide_only: set[int]
+    """Arguments that the guide reads and the model does not."""
 
 
 def rows_first(xp: Any, site: Site, plate: frozenset[str]) -> Array:
     return xp.moveaxis(site.value, site.row_axis(plate), 0)
 
 
-def _observed(programs: Programs, batch: Batch) -> Arrays:
+def observed_values(programs: Programs, batch: Batch) -> Arrays:
     sites = programs.trace(programs.model, batch, score=False).of_kind("observed").items()
     return {
         name: rows_first(programs.ppl.xp, site, programs.plate)
@@ -54,20 +55,23 @@ def _observed(programs: Programs, batch: Batch) -> Arrays:
     }
 
 
-def _dream(programs: Programs, batch: Batch) -> Arrays:
-    """Values and unmasked densities of a free run, at weights moved off any zero start."""
-    ppl = programs.ppl
-    moved = {name: x + 0.02 * ppl.xp.cos(1e3 * x) for name, x in programs.weights.items()}
-    programs = replace(programs, weights=moved)
-    sites = programs.trace(programs.model, batch, free=True).of_kind("latent", "observed")
+def _free_run(programs: Programs, batch: Batch) -> dict[str, Arrays]:
+    """What a free run of the model gives, and a run of the guide, at weights off any zero start."""
+    ppl, programs = programs.ppl, programs.jostled()
+    model = programs.trace(programs.model, batch, free=True).scored
+    drawn = {n: s for n, s in model.items() if s.kind != "factor" and not s.training_only}
+    guide = programs.trace(programs.guide, batch).of_kind("latent")
     return {
-        name: [site.value, ppl.rescore(replace(site, mask=None), site.value).log_density]
-        for name, site in sites.items()
-        if not site.training_only
+        "draws": {
+            name: [site.value, ppl.rescore(replace(site, mask=None), site.value).log_density]
+            for name, site in drawn.items()
+        },
+        "model": {name: [site.log_density] for name, site in model.items()},
+        "guide": {name: [site.value, site.log_density] for name, site in guide.items()},
     }
 
 
-def _perturbed(array: np.ndarray) -> np.ndarray:
+def perturbed(array: np.ndarray) -> np.ndarray:
     """Different in every entry, and still valid as an index, a count or a probability."""
     if array.dtype.kind == "f" and not np.array_equal(array, array.round()):
         return (array * np.random.default_rng(0).uniform(0.3, 0.7, array.shape)).astype(array.dtype)
@@ -79,8 +83,8 @@ def _differ(first: Any, second: Any) -> bool:
 
 
 def find_feeds(data: Admitted) -> Feeds:
-    batch = data.batch(spread(data.columns, PROBE_ROWS[0]))
-    observe, dream = data.compiled(_observed), data.compiled(_dream)
+    batch = data.probe_batch()
+    observe, dream = data.compiled(observed_values), data.compiled(_free_run)
 
     def swapped(index: int, array: np.ndarray) -> Batch:
         return data.runtime.place((*batch[:index], array, *batch[index + 1 :]))
@@ -96,6 +100,8 @@ def find_feeds(data: Admitted) -> Feeds:
                 seen = observe(0, swapped(index, numbers.astype(dtype).reshape(shape)))
             except (IndexError, RuntimeError, TypeError):  # the model computes with the argument
                 return None
+            if any(len(seen[name]) != rows for name in names):
+                return None
             flat.append(np.concatenate([seen[name].reshape(rows, -1) for name in names], axis=1))
         order = np.argsort(flat[0][0], kind="stable")
         if len(order) != size or any(
@@ -105,20 +111,25 @@ def find_feeds(data: Admitted) -> Feeds:
             return None
         return Feed(names, None if (order == np.arange(size)).all() else order, shape[1:])
 
-    feeds = Feeds({}, {}, {})
+    feeds = Feeds({}, {}, {}, set())
     observed, dreamed = observe(0, data.runtime.place(batch)), dream(0, data.runtime.place(batch))
     for index, array in enumerate(batch):
-        other = swapped(index, _perturbed(array))
+        other = swapped(index, perturbed(array))
         seen = observe(0, other)
         names = tuple(name for name in data.layout.observed if _differ(observed[name], seen[name]))
+        moved = {
+            part: [name for name in arrays if any(map(_differ, arrays[name], dreamed[part][name]))]
+            for part, arrays in dream(0, other).items()
+        }
         if not names:
+            if moved["guide"] and not (moved["model"] or moved["draws"]):
+                feeds.guide_only.add(index)
             continue
         feeds.sources[index] = names
         if feed := whole(index, names):
             feeds.whole[index] = feed
-        for name, arrays in dream(0, other).items():
-            if any(map(_differ, arrays, dreamed[name])):
-                feeds.leaks.setdefault(index, name)
+        if moved["draws"]:
+            feeds.leaks[index] = min(moved["draws"], key=list(data.layout.run.model.sites).index)
     return feeds
 
 

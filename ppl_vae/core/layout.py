@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ppl_vae.backends.site import Site
-from ppl_vae.core.programs import Run
+from ppl_vae.core.enumeration import find_marked
+from ppl_vae.core.programs import Marked, Run
 from ppl_vae.errors import ProgramError
 
 # An axis is the batch's only if it has each of these lengths in turn.
@@ -17,9 +18,11 @@ PROBE_ROWS = (7, 5)
 @dataclass(frozen=True)
 class Layout:
     run: Run
-    """A run on `PROBE_ROWS[0]` rows. Only its shapes and types may be read."""
+    """A run on `rows` rows. Only its shapes and types may be read."""
     other: Run
     plate: frozenset[str]
+    marked: tuple[Marked, ...]
+    rows: int = PROBE_ROWS[0]
 
     def sites(self) -> Iterator[Site]:
         for trace in self.run:
@@ -38,9 +41,14 @@ class Layout:
         return {name: s for name, s in sites if self.is_local(s) and not s.training_only}
 
     @property
-    def values_per_example(self) -> int:
+    def drawn_per_example(self) -> int:
         local = (site for site in self.run.model.scored.values() if self.is_local(site))
-        return max(1, sum(math.prod(site.shape) for site in local) // PROBE_ROWS[0])
+        return max(1, sum(math.prod(site.shape) for site in local) // self.rows)
+
+    @property
+    def values_per_example(self) -> int:
+        """The size of one particle's work, which decides how many fit into a block."""
+        return self.drawn_per_example * math.prod(len(mark.states) for mark in self.marked)
 
     def _scale(self, local: bool, rows: int) -> tuple[float, float]:
         """The program's own weight on a batch of `rows`, as c rows^-p, and that power p."""
@@ -107,7 +115,7 @@ def read_layout(run: Run, other: Run) -> Layout:
                     f"Plate {plate.name!r} draws its own subsample of the batch. ppl_vae makes the "
                     "batches and scales the loss: remove subsample_size, and size it by y.shape[0]."
                 )
-    layout = Layout(run, other, frozenset(names))
+    layout = Layout(run, other, frozenset(names), ())
     for site, twin_site in pairs:
         _check_batch_axis(site, twin_site, layout.plate)
     check_match(run, layout.plate)
@@ -116,7 +124,22 @@ def read_layout(run: Run, other: Run) -> Layout:
             "The model observes nothing inside a data plate. Pass the data as obs= to a sample "
             "statement inside `with plate('data', y.shape[0]):`."
         )
-    return layout
+    return replace(layout, marked=find_marked(run, layout.plate))
+
+
+def guess_layout(run: Run, rows: int) -> Layout:
+    """For programs that cannot be run at other sizes, the data plate is read off the evidence.
+
+    It is the plate as long as the first argument, or else the outermost one.
+    """
+    evidence = [s for s in run.model.of_kind("observed", "factor").values() if s.plates]
+    names: frozenset[str] = frozenset()
+    if evidence:
+        data = max(evidence[0].plates, key=lambda plate: plate.size == rows)
+        plates = (plate for trace in run for site in trace.sites.values() for plate in site.plates)
+        names = frozenset(plate.name for plate in plates if plate[1:] == data[1:])
+    check_match(run, names)
+    return Layout(run, run, names, find_marked(run, names), max(rows, 1))
 
 
 def _check_batch_axis(site: Site, twin: Site, plate: frozenset[str]) -> None:
@@ -147,10 +170,12 @@ def check_match(run: Run, plate: frozenset[str]) -> None:
     """Hold the guide's latents to the model's."""
     guide, model = run.guide.of_kind("latent"), run.model.of_kind("latent")
     for name, site in model.items():
+        if name not in guide and site.enumerated:
+            continue
         if name not in guide:
             raise ProgramError(
-                f"The guide lacks latent site {name!r}. Sample it there under the same name, or "
-                "pass obs= in the model if it is data."
+                f"The guide lacks latent site {name!r}. Sample it there under the same name, "
+                "pass obs= if it is data, or mark a discrete one infer={'enumerate': 'parallel'}."
             )
         if (site.plate(plate) is None) != (guide[name].plate(plate) is None):
             raise ProgramError(

@@ -13,6 +13,8 @@ SIDES = ("generator", "encoder")
 class Ownership(NamedTuple):
     generator: tuple[str, ...]
     encoder: tuple[str, ...]
+    shared: tuple[str, ...]
+    """Those that both programs use, whichever side owns them."""
     noisy: bool
     """Whether a network draws noise of its own, as dropout does."""
 
@@ -40,10 +42,16 @@ def find_owners(
 
     given = ppl.compile(latents, device)(0, weights, batch)
     given = {name: ppl.stop_gradient(value) for name, value in given.items()}
-    by_model = ppl.usage(densities(slice(1, 2)), device, weights, batch, given).weights
-    noisy = ppl.usage(densities(slice(2)), device, weights, batch, given).noise
+    by_model = ppl.usage(densities(slice(1, 2)), device, weights, batch, given)
+    by_guide = ppl.usage(densities(slice(1)), device, weights, batch, given)
     for prefix in encoder_owns:
         if not any(name.startswith(prefix) for name in weights):
             raise ProgramError(f"encoder_owns: no name starts with {prefix!r} in {list(weights)}.")
-    generator = [n for n in weights if n in by_model and not n.startswith(tuple(encoder_owns))]
-    return Ownership(tuple(generator), tuple(n for n in weights if n not in generator), noisy)
+    generator = [
+        n for n in weights if n in by_model.weights and not n.startswith(tuple(encoder_owns))
+    ]
+    encoder = [n for n in weights if n in by_guide.weights and n not in generator]
+    shared = [n for n in weights if n in by_guide.weights & by_model.weights]
+    return Ownership(
+        tuple(generator), tuple(encoder), tuple(shared), by_model.noise or by_guide.noise
+    )

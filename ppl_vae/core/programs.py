@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ppl_vae.backends import Array, Arrays, Backend, Batch
 from ppl_vae.backends.protocol import Intervention, Program, Store
@@ -16,6 +18,19 @@ class Run(NamedTuple):
 
     guide: Trace
     model: Trace
+
+
+class Marked(NamedTuple):
+    """A site that is summed out."""
+
+    name: str
+    in_guide: bool
+    dims: frozenset[int]
+    """The axes of its plates."""
+    states: np.ndarray
+    """All values of one position."""
+    per_unit: int
+    dtype: Any
 
 
 @dataclass(frozen=True)
@@ -30,25 +45,54 @@ class Programs:
     plate: frozenset[str] = frozenset()
     """The names under which the programs declare the data plate."""
     training_only: frozenset[str] = frozenset()
+    marked: tuple[Marked, ...] = ()
+    subsamples: Arrays = field(default_factory=dict)
+    """Indices that every run uses, where the programs subsample for themselves."""
+    detached_in_model: Collection[str] = ()
+    detached_in_guide: Collection[str] = ()
+    """Weights that get no gradient from one of the programs."""
+    detached_draws: bool = False
+    resting: str | None = None
+    """The program, "model" or "guide", that must not update its buffers."""
 
-    def trace(self, program: Callable[..., Any], batch: Batch, **how: Any) -> Trace:
+    def trace(
+        self,
+        program: Callable[..., Any],
+        batch: Batch,
+        given: Mapping[str, Array] | None = None,
+        **how: Any,
+    ) -> Trace:
+        side = "guide" if program is self.guide else "model"
+        detached = self.detached_in_guide if side == "guide" else self.detached_in_model
+        weights = self.weights | {n: self.ppl.stop_gradient(self.weights[n]) for n in detached}
+        given = {**self.subsamples, **(given or {})}
+        intervention = Intervention(given, detach=self.detached_draws, **how)
         trace = self.store.run(
-            lambda: program(*batch), self.weights, self.buffers, self.training, Intervention(**how)
+            lambda: program(*batch), weights, self.buffers, self.training, intervention
         )
         for name in self.training_only & trace.sites.keys():
             site = trace.sites[name]
             trace.sites[name] = replace(site, infer={**site.infer, "training_only": True})
-        return trace
+        return replace(trace, buffers=self.buffers) if side == self.resting else trace
 
     def run(self, batch: Batch, given: Mapping[str, Array] | None = None, **how: Any) -> Run:
         """Run the guide, at `given` latents if any, and replay the model."""
-        given = given or {}
-        guide = self.trace(self.guide, batch, given=given, **how)
-        replayed = {**given, **guide.subsamples, **guide.values("latent")}
+        guide = self.trace(self.guide, batch, given, **how)
+        replayed = {**(given or {}), **guide.subsamples, **guide.values("latent")}
         after_guide = replace(self, buffers=guide.buffers)
-        return Run(guide, after_guide.trace(self.model, batch, given=replayed, **how))
+        return Run(guide, after_guide.trace(self.model, batch, replayed, **how))
 
-    def detached(self, names: Collection[str]) -> Programs:
-        """The same programs, with no gradient reaching the named weights."""
-        stopped = {name: self.ppl.stop_gradient(self.weights[name]) for name in names}
-        return replace(self, weights=self.weights | stopped)
+    def draw_subsamples(self, batch: Batch) -> Arrays:
+        run = self.run(batch, score=False)
+        return run.guide.subsamples | run.model.subsamples
+
+    def jostled(self) -> Programs:
+        """At weights moved off any zero start, which would hide what depends on what."""
+        moved = {
+            name: x + 0.03 * self.constant(np.random.default_rng(0).normal(size=x.shape), x.dtype)
+            for name, x in self.weights.items()
+        }
+        return replace(self, weights=moved)
+
+    def constant(self, array: np.ndarray, dtype: Any) -> Array:
+        return self.ppl.xp.astype(self.ppl.asarray(array, self.store.device), dtype)

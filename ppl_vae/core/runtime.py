@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ppl_vae.backends import Arrays, Backend, Batch, get_backend
-from ppl_vae.backends.protocol import Program
+from ppl_vae.backends.protocol import Origin, Program
 from ppl_vae.backends.reachable import python_state
 from ppl_vae.backends.site import Trace, failing_site
 from ppl_vae.core.admitted import Admitted, host_batch, spread
 from ppl_vae.core.layout import PROBE_ROWS, Layout, read_layout
-from ppl_vae.core.programs import Programs
+from ppl_vae.core.programs import Marked, Programs, Run
 from ppl_vae.data import Columns, Intake, Signature, blank, signature_of
 from ppl_vae.errors import DataError, ProgramError
 
@@ -35,18 +35,20 @@ class Runtime:
         self,
         backend: str,
         pairs: dict[str, tuple[Program, Program]],
-        intake: Intake,
-        kwargs: Mapping[str, Any],
-        eval_kwargs: Mapping[str, Any],
-        training_only: frozenset[str],
+        origin: Origin,
         seed: int,
-        inherit: bool,
+        intake: Intake | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        eval_kwargs: Mapping[str, Any] | None = None,
+        training_only: frozenset[str] = frozenset(),
+        encoder_owns: tuple[str, ...] = (),
+        sources: tuple[Any, ...] | None = None,
     ) -> None:
-        self.backend, self.pairs, self.intake, self.seed = backend, pairs, intake, seed
-        self.kwargs = {True: dict(kwargs), False: {**kwargs, **eval_kwargs}}
-        self.training_only = training_only
-        self.sources: tuple[Any, ...] = (*itertools.chain(*pairs.values()), self.kwargs)
-        self.store = self.ppl.store(self.sources, inherit)
+        self.backend, self.pairs, self.intake, self.seed = backend, pairs, intake or Intake(), seed
+        self.kwargs = {True: dict(kwargs or {}), False: {**(kwargs or {}), **(eval_kwargs or {})}}
+        self.training_only, self.encoder_owns = training_only, encoder_owns
+        self.sources = sources or (*itertools.chain(*pairs.values()), self.kwargs)
+        self.store = self.ppl.store(self.sources, origin)
         self.discovered = False
         self.signature: Signature | None = None
         self.steps_trained = 0
@@ -77,7 +79,7 @@ class Runtime:
         if self.signature is None:
             raise ProgramError(
                 f"{routine} needs the data's shape, and this VAE has seen no data. Call "
-                "vae.initialize(batch) first."
+                "vae.initialize(batch) first, or pass example= to pv.VAE."
             )
         return blank(self.signature)
 
@@ -91,7 +93,13 @@ class Runtime:
         return self.cache[key]
 
     def programs(
-        self, role: str, weights: Arrays, buffers: Arrays, training: bool, plate: frozenset[str]
+        self,
+        role: str,
+        weights: Arrays,
+        buffers: Arrays,
+        training: bool,
+        plate: frozenset[str] = frozenset(),
+        marked: tuple[Marked, ...] = (),
     ) -> Programs:
         model, guide = (functools.partial(p, **self.kwargs[training]) for p in self.pairs[role])
         return Programs(
@@ -104,6 +112,7 @@ class Runtime:
             training,
             plate,
             self.training_only,
+            marked,
         )
 
     def admit(self, data: Any, role: str = "full") -> Admitted:
@@ -137,39 +146,40 @@ class Runtime:
 
     def probe(self, columns: Columns, intake: Intake, role: str) -> Layout:
         hosts = [host_batch(columns, intake, spread(columns, rows), 0) for rows in PROBE_ROWS]
-        with _explained(hosts[0]):
-            if not self.discovered:
-                self.store.discover(lambda: self.run_all(hosts[0]), self.seed)
-                self.discovered, self.signature = True, signature_of(columns)
-            store = self.store
-
-            def run(weights: Arrays, buffers: Arrays, batch: Batch) -> Any:
-                return self.programs(role, weights, buffers, role == "training", frozenset()).run(
-                    batch
-                )
-
-            runs = [
-                self.ppl.sketch(run, store.device, store.weights, store.buffers, self.place(host))
-                for host in hosts
-            ]
+        with explained(hosts[0]):
+            self.discover(hosts[0])
+            runs = [self.sketch(role, host) for host in hosts]
+        self.signature = self.signature or signature_of(columns)
         for name in self.training_only - {name for trace in runs[0] for name in trace.sites}:
             raise ProgramError(f"training_only names {name!r}, and the programs have no such site.")
         return read_layout(*runs)
 
-    def run_all(self, host: Columns) -> list[Trace]:
-        return [
-            trace
-            for role in self.pairs
-            for training in (False, True)
-            for trace in self.programs(role, {}, {}, training, frozenset()).run(self.place(host))
-        ]
+    def discover(self, host: Columns) -> None:
+        def run_all() -> list[Trace]:
+            return [
+                trace
+                for role in self.pairs
+                for training in (False, True)
+                for trace in self.programs(role, {}, {}, training).run(self.place(host))
+            ]
+
+        if not self.discovered:
+            self.store.discover(run_all, self.seed)
+            self.discovered = True
+
+    def sketch(self, role: str, host: Columns) -> Run:
+        def run(weights: Arrays, buffers: Arrays, batch: Batch) -> Run:
+            return self.programs(role, weights, buffers, role == "training").run(batch)
+
+        store = self.store
+        return self.ppl.sketch(run, store.device, store.weights, store.buffers, self.place(host))
 
     def place(self, arrays: Columns) -> Batch:
         return tuple(self.ppl.asarray(array, self.store.device) for array in arrays)
 
 
 @contextmanager
-def _explained(batch: Columns) -> Iterator[None]:
+def explained(batch: Columns) -> Iterator[None]:
     try:
         yield
     except (ProgramError, DataError):

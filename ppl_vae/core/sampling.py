@@ -11,6 +11,7 @@ from ppl_vae.backends import Arrays, Batch
 from ppl_vae.backends.protocol import Program
 from ppl_vae.backends.site import Site, Trace
 from ppl_vae.core.admitted import Admitted
+from ppl_vae.core.enumeration import complete_run
 from ppl_vae.core.feeds import feeds_of, rows_first
 from ppl_vae.core.programs import Programs
 from ppl_vae.core.runtime import derive_seed
@@ -31,18 +32,18 @@ def _local_values(programs: Programs, trace: Trace) -> Arrays:
     }
 
 
-def _means(programs: Programs, names: tuple[str, ...]) -> Callable[[str, Any], Any]:
+def _means(programs: Programs, names: tuple[str, ...]) -> Callable[[str, Any], Any] | None:
     def choose(name: str, distribution: Any) -> Any:
         try:
             return programs.ppl.point_estimate(distribution) if name in names else None
         except NotImplementedError as error:
             raise ProgramError(f"Site {name!r} has no known mean. Leave out mean=True.") from error
 
-    return choose
+    return choose if names else None
 
 
 def encode(programs: Programs, means: tuple[str, ...], batch: Batch, _: Arrays) -> Arrays:
-    run = programs.run(batch, choose=_means(programs, means), score=False)
+    run = complete_run(programs, batch, {}, choose=_means(programs, means), score=False)
     return _local_values(programs, run.model)
 
 
@@ -58,7 +59,7 @@ def decode(
     choose = _means(programs, means)
     given = {name: programs.ppl.xp.moveaxis(latents[name], 0, axis) for name, axis in axes}
     if from_guide:
-        drawn = programs.run(batch, choose=choose, score=False).model.values("latent")
+        drawn = complete_run(programs, batch, {}, choose=choose, score=False).model.values("latent")
         given |= {name: drawn[name] for name in from_guide}
     trace = programs.trace(
         programs.model, batch, given=given, free=True, choose=choose, score=False
@@ -94,7 +95,7 @@ def over_rows(
 
 
 def _encoder_draws(programs: Programs, draws: int, batch: Batch, _: Arrays) -> Arrays:
-    xp, table = programs.ppl.xp, tabulate(programs, batch, draws)
+    xp, table = programs.ppl.xp, tabulate(programs, batch, draws, summed=False)
     return {
         name: rows_first(xp, site, programs.plate)[:, slice(None) if site.kind == "latent" else 0]
         for name, site in table.model.items()
@@ -122,10 +123,10 @@ def template(data: Admitted, routine: str, real: bool, rows: int | None) -> Admi
     if conditioning and data.layout.observed and not real:
         raise DataError(
             f"{routine} needs values for the conditioning arguments {conditioning}. Pass "
-            "like=batch, a tuple in the form of the data."
+            "them in a tuple of the data's form: as like=, or to fit as its data."
         )
     rows = len(data) if rows is None else require_count("n", rows)
-    if rows * data.layout.values_per_example > MOST_DRAWN_VALUES:
+    if rows * data.layout.drawn_per_example > MOST_DRAWN_VALUES:
         raise ValueError(f"{rows} examples hold more than 2^32 values. Draw them in parts.")
     return replace(data, columns=tuple(x[np.arange(rows) % len(x)] for x in data.columns))
 

@@ -4,26 +4,50 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from ppl_vae.backends import Array, Arrays, Batch
+from ppl_vae.backends import Array, Arrays, Backend, Batch
 from ppl_vae.backends.site import Site, Trace
+from ppl_vae.core.enumeration import Grid, complete_run, normalized, run_states
 from ppl_vae.core.programs import Programs, Run
+
+
+class Importance(NamedTuple):
+    """The parts of an importance weight, each as (particles, examples).
+
+    Marked sites are summed out, and the parts are means over their posterior, held fixed.
+    """
+
+    log_weight: Array
+    """Carries no gradient."""
+    model: Array
+    drawn: Array
+    """The guide's terms for sites that it draws."""
+    summed: Array
+    """The guide's terms for marked sites, which are no part of the weight."""
 
 
 @dataclass(frozen=True)
 class Table:
     """Sites whose `value`, `log_density` and any array `scale` have the particle as first axis.
 
-    Their distributions and masks belong to no particle, and serve for shapes alone.
+    Their distributions and masks belong to no particle, and serve for shapes alone. When sites
+    are `summed` out, log-densities are exact means over their states, and there are no values;
+    a marked site that the guide lacks holds -KL(its posterior, its prior).
     """
 
-    xp: Any
+    ppl: Backend
     plate: frozenset[str]
     guide: dict[str, Site]
     model: dict[str, Site]
     extras: Arrays
     buffers: Arrays
+    summed: frozenset[str] = frozenset()
+    marginal: Importance | None = None
+
+    @property
+    def xp(self) -> Any:
+        return self.ppl.xp
 
     def is_local(self, site: Site) -> bool:
         return site.plate(self.plate) is not None
@@ -45,13 +69,34 @@ class Table:
 
     @property
     def log_weights(self) -> Array:
-        """log P_gen(y, z) - log P_enc(z | y) over the data plate, as (particles, examples)."""
+        """log P_gen(y, z) - log P_enc(z | y), as (particles, examples). Its mean is the ELBO."""
         return total(self.terms(self.model).values()) - total(self.terms(self.guide).values())
+
+    @property
+    def importance(self) -> Importance:
+        if self.marginal:
+            return self.marginal
+        model, drawn = (total(self.terms(sites).values()) for sites in (self.model, self.guide))
+        zero = self.xp.zeros_like(model)
+        return Importance(self.ppl.stop_gradient(model - drawn), model, drawn + zero, zero)
+
+    @property
+    def log_importance(self) -> Array:
+        """The log weight with marked sites summed out. The weight's mean is p(y)."""
+        if self.marginal is None:
+            return self.log_weights
+        value, model, drawn, _ = self.marginal
+        return value + gradient_only(self.ppl, model - drawn)
 
 
 def total(arrays: Iterable[Array]) -> Array:
     first, *rest = list(arrays) or [0.0]
     return sum(rest, first)
+
+
+def gradient_only(ppl: Backend, x: Array) -> Array:
+    """Zero, with the gradient of `x`."""
+    return x - ppl.stop_gradient(x)
 
 
 def sum_to_plate(xp: Any, site: Site, array: Array, plate: frozenset[str]) -> Array:
@@ -71,10 +116,12 @@ def _arrays(xp: Any, trace: Trace) -> dict[str, Arrays]:
     return arrays
 
 
-def _merged(xp: Any, stacked: Array) -> Array:
-    """One buffer from those of all particles: the mean statistic, or the common count."""
-    floating = xp.isdtype(stacked.dtype, "real floating")
-    return xp.mean(stacked, axis=0) if floating and stacked.shape[0] > 1 else stacked[0]
+def _merged(xp: Any, buffers: Arrays) -> Arrays:
+    """Each buffer from those of many runs: the mean statistic, or the common count."""
+    return {
+        name: xp.mean(x, axis=0) if len(x) > 1 and xp.isdtype(x.dtype, "real floating") else x[0]
+        for name, x in buffers.items()
+    }
 
 
 def tabulate(
@@ -83,25 +130,97 @@ def tabulate(
     particles: int,
     latents: Arrays | None = None,
     extra: Callable[[Run], Arrays] | None = None,
+    summed: bool = True,
 ) -> Table:
     """Run both programs for each particle. Networks see one batch axis, as they were written.
 
-    `latents` fixes sites' values, with the particle as first axis. `extra` computes further
-    arrays from one particle's run, while its distributions can still be used.
+    `latents` fixes sites' values, with the particle as first axis. `extra` computes an array for
+    some guide sites from one run, while its distributions can still be used. Marked sites that
+    are not fixed are summed out; without `summed` they are drawn.
     """
-    xp = programs.ppl.xp
+    xp, latents = programs.ppl.xp, latents or {}
+    names = frozenset(mark.name for mark in programs.marked if summed) - latents.keys()
     runs: list[Run] = []
 
-    def one(given: Arrays) -> Any:
-        run = programs.run(batch, given)
+    def collect(run: Run) -> dict[str, Any]:
         runs[:] = [run]
+        found = {side: _arrays(xp, trace) for side, trace in run._asdict().items()}
+        for side, trace in run._asdict().items():
+            for name in names & trace.sites.keys():
+                found[side][name]["log_density"] = normalized(
+                    xp, trace.sites[name], programs.marked
+                )
         buffers = run.model.buffers if programs.training else {}
-        return _arrays(xp, run.guide), _arrays(xp, run.model), extra(run) if extra else {}, buffers
+        return found | {"extras": extra(run) if extra else {}, "buffers": buffers}
 
-    *arrays, extras, buffers = programs.ppl.vectorize(one, latents or {}, particles, "different")
+    def one(given: Arrays) -> dict[str, Any]:
+        if names:
+            return _sum_out(programs, run_states(programs, batch, given, collect))
+        return collect(complete_run(programs, batch, given))
+
+    found = programs.ppl.vectorize(one, latents, particles, "different")
     guide, model = (
-        {name: replace(site, **found[name]) for name, site in trace.scored.items()}
-        for trace, found in zip(runs[0], arrays, strict=True)
+        {n: replace(s, **{"value": None} | found[side][n]) for n, s in trace.scored.items()}
+        for side, trace in runs[0]._asdict().items()
     )
-    merged = {name: _merged(xp, stacked) for name, stacked in buffers.items()}
-    return Table(xp, programs.plate, guide, model, extras, programs.buffers | merged)
+    buffers = programs.buffers | _merged(xp, found["buffers"])
+    marginal = Importance(*found["marginal"]) if names else None
+    return Table(
+        programs.ppl, programs.plate, guide, model, found["extras"], buffers, names, marginal
+    )
+
+
+def _sum_out(programs: Programs, grid: Grid) -> dict[str, Any]:
+    """One particle's arrays, as means over the marked sites' states."""
+    ppl, xp, found = programs.ppl, programs.ppl.xp, grid.arrays
+    traces, axes = grid.run._asdict(), {mark.name: i for i, mark in enumerate(grid.marked)}
+
+    def counted(side: str, marked: bool | None = None) -> list[tuple[Site, Array]]:
+        return [
+            (site, found[side][name]["log_density"])
+            for name, site in traces[side].scored.items()
+            if site.plate(programs.plate)
+            and not site.training_only
+            and marked in (None, name in axes)
+        ]
+
+    def fixed(pairs: list[tuple[Site, Array]], sign: int = 1) -> list[Any]:
+        return [grid.term(site, sign * ppl.stop_gradient(x)) for site, x in pairs]
+
+    # For the ELBO: the guide's probabilities, and the exact posterior where it has none.
+    own = [axis for axis, mark in enumerate(grid.marked) if not mark.in_guide]
+    log_q = grid.eliminate(fixed(counted("model")), own)[1]
+    for site, x in counted("guide", marked=True):
+        x = ppl.stop_gradient(x) if programs.detached_draws else x
+        log_q[axes[site.name]] = grid.term(site, x).array
+    q = {axis: xp.exp(x) for axis, x in log_q.items()}
+
+    means: dict[str, Any] = {"guide": {}, "model": {}}
+    for side, trace in traces.items():
+        for name, site in trace.scored.items():
+            x = found[side][name]["log_density"]
+            if axes.get(name) in own:
+                term = grid.term(site, x).array
+                x = xp.reshape(term - xp.where(q[axes[name]] > 0, log_q[axes[name]], 0.0), x.shape)
+            means[side][name] = {"log_density": grid.expect(site, x, q)}
+            if "scale" in found[side][name]:
+                means[side][name]["scale"] = found[side][name]["scale"][0]
+    guide_sites = grid.run.guide.sites
+    extras = {name: grid.expect(guide_sites[name], x, q) for name, x in found["extras"].items()}
+
+    # For importance weights: every marked site is summed, whatever the guide says of it.
+    terms = fixed(counted("model")) + fixed(counted("guide", marked=False), -1)
+    rest, log_posterior = grid.eliminate(terms, list(axes.values()))
+    posterior = {axis: xp.exp(x) for axis, x in log_posterior.items()}
+    row = next(site for site, _ in counted("model"))
+
+    def by_row(site: Site, x: Array) -> Array:
+        return sum_to_plate(xp, site, x[None], programs.plate)[0]
+
+    value = total(by_row(row, term.array) for term in rest)
+    parts = [
+        total([0 * value, *(by_row(site, grid.expect(site, x, posterior)) for site, x in pairs)])
+        for pairs in (counted("model"), counted("guide", False), counted("guide", True))
+    ]
+    buffers = _merged(xp, found["buffers"])
+    return means | {"extras": extras, "buffers": buffers, "marginal": (value, *parts)}

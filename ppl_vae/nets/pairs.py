@@ -7,7 +7,7 @@ import numpy as np
 
 from ppl_vae.errors import require_choice, require_count
 from ppl_vae.nets.conv import ConvDecoder, ConvEncoder
-from ppl_vae.nets.layers import ACTIVATIONS, Layer
+from ppl_vae.nets.layers import ACTIVATIONS
 from ppl_vae.nets.mlp import MLP
 
 DEFAULT_HIDDEN = {"mlp": (400, 200), "conv": (32, 64)}
@@ -37,12 +37,12 @@ class Networks:
         self.widths = read_sizes("hidden", hidden)
         self.rng = np.random.default_rng(require_count("seed", self.seed, least=0))
 
-    def encoder(self, outputs: int) -> Layer:
+    def encoder(self, outputs: int) -> ConvEncoder | MLP:
         if self.network == "conv":
             return ConvEncoder(self.rng, self.shape, self.widths, outputs, self.activation)
         return MLP(self.rng, self.shape, self.widths, (outputs,), self.activation)
 
-    def decoder(self, inputs: int) -> Layer:
+    def decoder(self, inputs: int) -> ConvDecoder | MLP:
         if self.network == "conv":
             return ConvDecoder(self.rng, inputs, self.widths, self.shape, self.activation)
         return MLP(self.rng, (inputs,), self.widths[::-1], self.shape, self.activation)

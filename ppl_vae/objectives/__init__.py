@@ -2,5 +2,7 @@
 
 from ppl_vae.objectives.base import Objective
 from ppl_vae.objectives.elbo import ELBO
+from ppl_vae.objectives.em import EMVAE
+from ppl_vae.objectives.iwae import IWAE
 
-__all__ = ["ELBO", "Objective"]
+__all__ = ["ELBO", "EMVAE", "IWAE", "Objective"]

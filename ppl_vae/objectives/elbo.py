@@ -9,9 +9,9 @@ from ppl_vae.backends import Array, Arrays, Backend, Batch
 from ppl_vae.backends.site import Site, pad_right, sum_last
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.programs import Programs, Run
-from ppl_vae.core.table import Table, tabulate, total
+from ppl_vae.core.table import Table, gradient_only, tabulate, total
 from ppl_vae.errors import require_count
-from ppl_vae.objectives.base import Context, Objective
+from ppl_vae.objectives.base import Context, Objective, require_counter
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,8 @@ class ELBO(Objective):
     """loss = E_{z ~ P_enc} [-ln P_dec(y | z) + beta (ln P_enc(z | y) - ln P_pri(z))]
 
     With its defaults this is Trace_ELBO's estimator: reparameterized where a site allows it, and
-    by the score function elsewhere. No option changes a reported score.
+    by the score function elsewhere. Marked sites are summed out, as by TraceEnum_ELBO. No option
+    changes a reported score.
 
     Args:
         particles: draws of z for each example.
@@ -44,8 +45,10 @@ class ELBO(Objective):
         if not (0 <= self.beta < float("inf") and 0 <= self.free_bits < float("inf")):
             raise ValueError("beta and free_bits must be finite and not negative.")
 
-    def prepared(self, data: Admitted, steps: int, batch_size: int) -> Objective:
-        last = data.runtime.steps_trained + steps
+    def prepared(self, data: Admitted, steps: int | None, batch_size: int) -> Objective:
+        if self.warmup:
+            require_counter("warmup=", steps, "Pass pv.ELBO(beta=...) anew as the weight rises")
+        last = data.runtime.steps_trained + (steps or 0)
         if self.warmup > last:
             warnings.warn(
                 f"warmup={self.warmup} outlasts the run: the KL weight reaches only "
@@ -61,7 +64,7 @@ class ELBO(Objective):
         divergences = functools.partial(self.divergences, ppl)
         table = tabulate(programs, batch, self.particles, extra=divergences)
         beta: Any = self.beta
-        if self.warmup:
+        if self.warmup and context.counter is not None:
             beta = beta * xp.clip(context.counter / self.warmup, 0.0, 1.0)
         costs = []
         for name, site in (table.model | table.guide).items():
@@ -73,12 +76,13 @@ class ELBO(Objective):
                 cost = cost if site.training_only else beta * cost
             else:
                 cost = -site.scale * site.log_density
+                cost = beta * cost if site.kind == "latent" else cost
             costs.append((site, context.weigh(table, site, cost)))
         loss = total(xp.sum(cost) for _, cost in costs)
         for site in table.guide.values():
-            if site.kind == "latent" and not site.reparameterized:
+            if site.kind == "latent" and not (site.reparameterized or site.name in table.summed):
                 reward = total(_within_plates(xp, site, *pair) for pair in costs)
-                score = site.log_density - ppl.stop_gradient(site.log_density)
+                score = gradient_only(ppl, site.log_density)
                 loss = loss + xp.sum(score * ppl.stop_gradient(reward))
         return loss / self.particles, table
 
@@ -115,7 +119,7 @@ class ELBO(Objective):
         if not (self.path_derivative and has_fixed_support(q)):
             return q.unit_log_density
         score = ppl.rescore(q, ppl.stop_gradient(q.value)).unit_log_density
-        return q.unit_log_density - (score - ppl.stop_gradient(score))
+        return q.unit_log_density - gradient_only(ppl, score)
 
     def floored(self, table: Table, site: Site, kl: Array, context: Context) -> Array:
         """max(free_bits, a unit's mean KL over particles and examples), spread over both."""
@@ -124,7 +128,8 @@ class ELBO(Objective):
         mean = xp.mean(kl / scale, axis=0, keepdims=True)
         if plate := site.plate(table.plate):
             axis = plate.dim - unit_dims
-            counted = pad_right(context.row_mask, -1 - axis)
+            rows = xp.ones(plate.size) if context.row_mask is None else context.row_mask
+            counted = pad_right(rows, -1 - axis)
             mean = xp.sum(mean * counted, axis=axis, keepdims=True) / xp.sum(counted)
         return xp.where(mean > self.free_bits, kl, self.free_bits * scale)
 

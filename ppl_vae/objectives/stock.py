@@ -22,7 +22,7 @@ class Stock(Objective):
     facts: StockELBO
     outside: float = 1.0
 
-    def prepared(self, data: Admitted, steps: int, batch_size: int) -> Objective:
+    def prepared(self, data: Admitted, steps: int | None, batch_size: int) -> Objective:
         fault = _fault(self.facts, data.layout)
         if fault:
             raise ProgramError(
@@ -54,6 +54,9 @@ def _fault(facts: StockELBO, layout: Layout) -> str | None:
         return "it would keep one trace across batches, so pass the class without Jit"
     if "ReweightedWakeSleep" in facts.lineage:
         return "it normalizes its weights over the whole batch"
+    for mark in layout.marked:
+        if not (mark.in_guide or facts.plain or "TraceEnum_ELBO" in facts.lineage):
+            return f"it does not sum out {mark.name!r}, which the guide lacks"
     for name, site in latents.items():
         if not (site.reparameterized or facts.has_score_term):
             return (
@@ -83,7 +86,8 @@ def as_objective(ppl: Backend, candidate: Any) -> Objective:
     facts = ppl.stock_elbo(candidate)
     if facts is None:
         raise TypeError(
-            f"The objective must be pv.ELBO() or one of {ppl.name}'s own ELBO objects, not "
+            f"The objective must be pv.ELBO(), pv.IWAE(...), pv.EMVAE() or one of "
+            f" {ppl.name}'s own ELBO objects, not "
             f"{candidate!r}."
         )
     return Stock(candidate, facts)

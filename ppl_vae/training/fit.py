@@ -9,12 +9,14 @@ from tqdm.auto import tqdm
 
 from ppl_vae.backends import Batch
 from ppl_vae.backends.protocol import State
+from ppl_vae.core import sampling
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.ownership import SIDES
 from ppl_vae.core.programs import Programs
 from ppl_vae.core.runtime import derive_seed
 from ppl_vae.core.table import tabulate
-from ppl_vae.errors import ProgramError, require_count
+from ppl_vae.errors import DataError, ProgramError, require_count
+from ppl_vae.objectives import Objective
 from ppl_vae.objectives.stock import as_objective
 from ppl_vae.training.history import History
 from ppl_vae.training.loop import Loop, joined
@@ -48,7 +50,8 @@ def fit(
 
     Args:
         data: an array with one example a row, or a tuple of them for several arguments.
-        objective: `pv.ELBO()` by default, or one of the back end's own ELBO objects.
+            `pv.EMVAE(phases="E")` learns from dreams alone, and also takes None.
+        objective: `pv.ELBO()` (the default), `pv.IWAE`, `pv.EMVAE` or a back end's own ELBO.
         epochs, steps: the length of the run; give one of them.
         lr: Adam's rate: a number, a function of the step, or a dictionary of either for
             "generator" and "encoder". Without it, the rate follows a cosine from 2e-3.
@@ -73,16 +76,20 @@ def fit(
     first_step = runtime.steps_trained
     seed = derive_seed(require_count("seed", runtime.seed if seed is None else seed, 0), first_step)
 
-    vae.initialize(data).to(device)
-    train = runtime.admit(data, "training")
+    batch_size = require_count("batch_size", batch_size)
+    simulated = data is None
+    if simulated:
+        data = _stand_in(vae, objective, batch_size)
+    train = vae.initialize(data).to(device).runtime.admit(data, "training")
     held_out = None if validation is None else runtime.admit(validation, "training")
     for part, scoring in ((train, False), (held_out, True)):
         if part:
-            part.check_values()
+            if scoring or not simulated:
+                part.check_values()
             part.check_coupling(scoring)
     if not store.weights:
         raise ProgramError("The programs have no weights to train. Declare a param or a module.")
-    batch_size = min(require_count("batch_size", batch_size), len(train))
+    batch_size = min(batch_size, len(train))
     per_epoch = math.ceil(len(train) / batch_size)
     steps = (
         require_count("steps", steps)
@@ -93,7 +100,7 @@ def fit(
         raise ValueError(f"{steps} steps exceed the limit of {MOST_STEPS} a call. Train in parts.")
     objective = objective.prepared(train, steps, batch_size)
 
-    groups, rates = _groups(vae, train, lr)
+    groups, rates = _groups(objective, train, lr)
     planner = Planner(
         len(train), batch_size, [read_schedule(rate, schedule, steps) for rate in rates], seed
     )
@@ -108,7 +115,7 @@ def fit(
     )
     engine = ppl.engine(
         make_loss(train, objective, batch_size),
-        lambda gradient: make_step(gradient, rule, groups, average, first_step),
+        lambda gradient: make_step(gradient, objective, rule, groups, average, first_step),
         state,
         runtime.place(train.columns),
         runtime.sources,
@@ -152,14 +159,26 @@ def fit(
     )
 
 
-def _groups(vae: VAE, data: Admitted, lr: Any) -> tuple[dict[str, tuple[str, ...]], list[Any]]:
+def _stand_in(vae: VAE, objective: Objective, rows: int) -> Any:
+    if objective.needs_data:
+        raise DataError('The data is None. Only pv.EMVAE(phases="E") trains without any.')
+    blank = vae.runtime.admit(vae.runtime.stand_in("Training without data"), "training")
+    return sampling.template(blank, "fit", real=False, rows=rows).columns
+
+
+def _groups(
+    objective: Objective, data: Admitted, lr: Any
+) -> tuple[dict[str, tuple[str, ...]], list[Any]]:
     """The weights that are updated together, and each group's rate."""
+    groups = objective.groups()
     if not isinstance(lr, Mapping):
-        return {"all": tuple(vae.runtime.store.weights)}, [lr]
+        groups = groups or {"all": tuple(data.runtime.store.weights)}
+        return groups, [lr] * len(groups)
     if set(lr) != set(SIDES):
         raise ValueError(f"A dictionary of rates needs the keys {SIDES}, not {tuple(lr)}.")
-    owners = data.ownership(vae.encoder_owns)._asdict()
-    groups = {side: owners[side] for side in SIDES if owners[side]}
+    if groups is None:
+        owners = data.ownership()._asdict()
+        groups = {side: owners[side] for side in SIDES if owners[side]}
     return groups, [lr[side] for side in groups]
 
 

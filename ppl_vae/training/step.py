@@ -50,6 +50,7 @@ def _metrics(table: Table, row_mask: Array, examples: float) -> Arrays:
 
 def make_step(
     gradient: Gradient,
+    objective: Objective,
     optimizer: Optimizer,
     groups: Mapping[str, tuple[str, ...]],
     average: float | None,
@@ -65,7 +66,11 @@ def make_step(
         for index, (group, names) in enumerate(groups.items()):
             own = {name: weights[name] for name in names}
             own, optimizers[group] = optimizer.update(
-                own, gradients, state.optimizer[group], rates[index], None
+                own,
+                gradients,
+                state.optimizer[group],
+                rates[index],
+                objective.active(group, state.counter),
             )
             weights |= own
         counter, averages = state.counter + 1, {}

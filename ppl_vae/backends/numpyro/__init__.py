@@ -13,6 +13,7 @@ from ppl_vae.backends.numpyro.engine import NumPyroEngine
 from ppl_vae.backends.numpyro.optimizers import make_optimizer
 from ppl_vae.backends.numpyro.store import NumPyroStore
 from ppl_vae.backends.protocol import Array, Backend
+from ppl_vae.backends.site import PENALTY
 
 
 class NumPyroBackend:
@@ -45,6 +46,10 @@ class NumPyroBackend:
             return net.bind_weights(self, name)
         return modules.register(name, net)
 
+    def penalty(self, name: str, cost: Array, in_guide: bool = False) -> None:
+        unit = dist.Unit(cost if in_guide else -cost)
+        numpyro.sample(name, unit, obs=unit.sample(None), infer=dict(PENALTY))
+
     def mask(self, mask: Array) -> Any:
         return numpyro.handlers.mask(mask=mask)
 
@@ -53,6 +58,18 @@ class NumPyroBackend:
 
     def describe(self, device: Any) -> str:
         return str(device.device_kind)
+
+    def concrete(self, array: Array) -> np.ndarray | None:
+        return None if isinstance(array, jax.core.Tracer) else np.asarray(array)
+
+    def script_seed(self) -> int:
+        return 0  # the script passes its own weights
+
+    def outside_trace(self) -> Any:
+        return transforms.outside_trace()
+
+    def in_script(self, key: Any) -> Any:
+        return transforms.seeded(key)
 
     def uniform(self, like: Array) -> Array:
         return jax.random.uniform(numpyro.prng_key(), like.shape, like.dtype)

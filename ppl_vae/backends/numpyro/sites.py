@@ -39,8 +39,8 @@ class Intervene(Messenger):
             require_shape(msg["name"], msg["kind"], msg["value"], msg["fn"])
 
     def postprocess_message(self, msg: dict[str, Any]) -> None:
-        if msg.get("drawn") and not msg["fn"].has_rsample:
-            # Its gradient comes from the score function; a partial path would count twice.
+        if msg.get("drawn") and (self.how.detach or not msg["fn"].has_rsample):
+            # Where the score function gives the gradient, a partial path would count twice.
             msg["value"], msg["intermediates"] = jax.lax.stop_gradient(msg["value"]), []
 
 

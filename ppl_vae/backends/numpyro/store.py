@@ -1,8 +1,9 @@
 """The weights and buffers of a NumPyro model and guide; see `protocol.Store`."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from ppl_vae.backends.numpyro import modules, stock
 from ppl_vae.backends.numpyro.sites import Intervene, read_trace
 from ppl_vae.backends.numpyro.transforms import seeded, sketch
 from ppl_vae.backends.numpyro.trees import Tree
-from ppl_vae.backends.protocol import Array, Arrays, Intervention, Program, Weighting
+from ppl_vae.backends.protocol import Array, Arrays, Intervention, Origin, Program, Weighting
 from ppl_vae.backends.site import Trace, refuse_unknown
 from ppl_vae.errors import ProgramError
 
@@ -73,8 +74,10 @@ class _Collect(Messenger):
 
 
 class NumPyroStore:
-    def __init__(self, programs: tuple[Program, ...], inherit: bool) -> None:
-        self.programs = programs
+    stale = False  # a script passes its weights on each call
+
+    def __init__(self, programs: tuple[Program, ...], origin: Origin) -> None:
+        self.in_script = origin == "script"
         self.device = jax.devices()[0]
         self.weights: Arrays = {}
         self.buffers: Arrays = {}
@@ -84,7 +87,7 @@ class NumPyroStore:
         self.pending: dict[str, Any] = {}
         self.found: dict[str, dict[str, Any]] | None = None
         self.discovered = self.complete = self.assigned = False
-        self.flags = modules.mode_flags(programs)
+        self.flags = [] if self.in_script else modules.mode_flags(programs)
 
     @property
     def untouched(self) -> bool:
@@ -103,7 +106,8 @@ class NumPyroStore:
         finally:
             self.found = None
         for name, msg in found.items():
-            tree = Tree(name, msg["value"], msg["kwargs"].get("constraint", constraints.real))
+            options = {} if self.in_script else msg["kwargs"]  # a script applies the constraints
+            tree = Tree(name, msg["value"], options.get("constraint", constraints.real))
             is_param = msg["type"] == "param"
             (self.param_trees if is_param else self.state_trees)[name] = tree
             for leaf, array in tree.flatten(msg["value"]).items():
@@ -155,6 +159,14 @@ class NumPyroStore:
             _Collect({} if self.found is None else self.found),
         ):
             program()
+        scanned = {n: m for n, m in trace.items() if m.get("_control_flow_done") and "kind" in m}
+        if how.detach and any(msg["kind"] == "latent" for msg in scanned.values()):
+            # Handlers do not reach into a scan, so replay it at its draws.
+            drawn = Trace(*read_trace(trace, False), {})
+            given = jax.lax.stop_gradient(drawn.values("latent") | drawn.subsamples)
+            return self.run(
+                program, weights, buffers, training, replace(how, given=given, detach=False)
+            )
         buffers = dict(buffers)
         for name, msg in trace.items():
             if msg["type"] == "param" and self.discovered and name not in self.param_trees:
@@ -224,6 +236,21 @@ class NumPyroStore:
                 if name not in params and _holds_statistics(tree.build(self.buffers)):
                     raise _lacks_state(name)
         self.assign(arrays)
+
+    def follow(self, array: Array | None) -> None:
+        """jax places the work by itself."""
+
+    def take(self, params: Mapping[str, Any]) -> tuple[Arrays, Arrays]:
+        arrays: Arrays = {}
+        for name, tree in (self.param_trees | self.state_trees).items():
+            arrays |= tree.flatten(params[name]) if name in params else {}
+        return (
+            {name: arrays.get(name, x) for name, x in self.weights.items()},
+            {name: arrays.get(name, x) for name, x in self.buffers.items()},
+        )
+
+    def hand_back(self, trained: Iterable[str], buffers: Arrays) -> dict[str, Any]:
+        return {name: tree.build(buffers) for name, tree in self.state_trees.items()}
 
     def move(self, device: str | None) -> None:
         platform, _, index = (device or jax.default_backend()).partition(":")

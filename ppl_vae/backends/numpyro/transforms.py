@@ -7,10 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 import numpyro
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import jaxprs_in_params, set_current_trace, take_current_trace
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from ppl_vae.backends.protocol import Arrays, Usage
+
+with jax.ensure_compile_time_eval(), take_current_trace() as _EAGER:
+    pass
 
 
 @contextmanager
@@ -21,6 +24,12 @@ def seeded(key: Any) -> Iterator[None]:
         numpyro.handlers.seed(rng_seed=key),
         numpyro.validation_enabled(False),
     ):
+        yield
+
+
+@contextmanager
+def outside_trace() -> Iterator[None]:
+    with numpyro.handlers.block(), set_current_trace(_EAGER):
         yield
 
 

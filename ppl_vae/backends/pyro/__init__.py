@@ -15,6 +15,7 @@ from ppl_vae.backends.pyro import kernels, sites, stock, transforms
 from ppl_vae.backends.pyro.engine import PyroEngine
 from ppl_vae.backends.pyro.optimizers import make_optimizer
 from ppl_vae.backends.pyro.store import PyroStore
+from ppl_vae.backends.site import PENALTY
 
 
 class PyroBackend:
@@ -51,6 +52,10 @@ class PyroBackend:
             )
         return pyro.module(name, net)
 
+    def penalty(self, name: str, cost: Array, in_guide: bool = False) -> None:
+        unit = dist.Unit(cost if in_guide else -cost, has_rsample=True)
+        pyro.sample(name, unit, obs=unit.sample(), infer=dict(PENALTY))
+
     def mask(self, mask: Array) -> Any:
         return pyro.poutine.mask(mask=mask)
 
@@ -71,6 +76,18 @@ class PyroBackend:
 
     def uniform(self, like: Array) -> Array:
         return torch.rand_like(like)
+
+    def concrete(self, array: Array) -> np.ndarray:
+        return self.to_numpy(torch.as_tensor(array))
+
+    def script_seed(self) -> int:
+        return torch.initial_seed() % 2**32
+
+    def outside_trace(self) -> Any:
+        return torch.inference_mode(False)
+
+    def in_script(self, key: Any) -> Any:
+        return pyro.validation_enabled(False)
 
     def sketch(self, fn: Callable[..., Any], device: Any, *arrays: Any) -> Any:
         return transforms.compile(fn, device)(0, *arrays)

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import pyro
 import torch
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import effectful
 from torch import Tensor
 from torch.distributions import constraints, transform_to
 from torch.nn import Parameter
 
+from ppl_vae.backends.protocol import Origin
 from ppl_vae.errors import ProgramError
 
 # What VAEs have put into Pyro's global store, which other VAEs must not take for the user's.
@@ -25,6 +27,12 @@ class Param(NamedTuple):
 
     def value(self) -> Tensor:
         return transform_to(self.constraint)(self.tensor)
+
+    def announce(self, name: str) -> None:
+        """Show the parameter to outer handlers: SVI optimizes those that it sees."""
+        value = self.value()
+        value.unconstrained = weakref.ref(self.tensor)
+        effectful(lambda *_, **__: value, type="param")(name, name=name)
 
     def set(self, name: str, value: Any) -> None:
         self.tensor.data.copy_(self.unconstrained(name, value))
@@ -48,10 +56,10 @@ def _asked_to_update_module() -> bool:
 
 
 class Params:
-    """A module's tensors are used in place. Other parameters are copies that only this VAE has."""
+    """A module's tensors are used in place. Others are copies, unless a script keeps them."""
 
-    def __init__(self, inherit: bool) -> None:
-        self.inherit = inherit
+    def __init__(self, origin: Origin) -> None:
+        self.origin = origin
         self.by_name: dict[str, Param] = {}
         self.pending: dict[str, Any] = {}
         self.used: dict[str, None] = {}
@@ -74,8 +82,10 @@ class Params:
 
     def create(self, site: str, init: Any, constraint: Any, outer: dict[str, Any]) -> str:
         trained = outer["params"].get(site)
+        if trained is not None and self.origin == "script":
+            return self.adopt(site, Param(trained, outer["constraints"][site]))
         if trained is not None and (
-            init is None or (self.inherit and id(trained) not in _published)
+            init is None or (self.origin == "user" and id(trained) not in _published)
         ):
             tensor, constraint = trained, outer["constraints"][site]
         elif init is None:
@@ -110,7 +120,10 @@ class Params:
         store = pyro.get_param_store()
         for name, (tensor, constraint) in self.by_name.items():
             store._param_to_name[tensor] = name
-            if name not in store or id(store._params[name]) in _published:
+            if self.origin == "script":
+                store._params.setdefault(name, tensor)
+                store._constraints.setdefault(name, constraint)
+            elif name not in store or id(store._params[name]) in _published:
                 store._params[name], store._constraints[name] = tensor, constraint
                 _published[id(tensor)] = tensor
 
@@ -127,7 +140,8 @@ class _Answer(Messenger):
         placed = store._params.get(site)
         if isinstance(init, Parameter) and constraint is constraints.real:
             name = self.params.name_of(site, Param(init, constraint), self.outer)
-        elif isinstance(placed, Parameter):  # a PyroParam puts itself into the store
+        elif isinstance(placed, Parameter) or msg["value"] is not None:
+            # A PyroParam, or another VAE's program, has put its own tensor into the store.
             name = self.params.name_of(site, Param(placed, store._constraints[site]), self.outer)
         elif site in self.params.by_name:
             name = site

@@ -73,7 +73,7 @@ class Recorder(Messenger):
             if value is None:
                 with _OutOfPlaceNoise():
                     value = fn(*msg["args"], **msg["kwargs"])
-            msg["value"] = value
+            msg["value"] = value.detach() if self.how.detach else value
         require_shape(name, kind, msg["value"], fn)
 
     def _postprocess_message(self, msg: dict[str, Any]) -> None:

@@ -2,17 +2,19 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import pyro
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 from torch.nn import Module
 
-from ppl_vae.backends.protocol import Arrays, Intervention, Program, Weighting
+from ppl_vae.backends.protocol import Arrays, Intervention, Origin, Program, Weighting
 from ppl_vae.backends.pyro import modules, stock
-from ppl_vae.backends.pyro.params import Params
+from ppl_vae.backends.pyro.params import Param, Params
 from ppl_vae.backends.pyro.sites import Recorder, rescore
 from ppl_vae.backends.pyro.transforms import autograd_leaves, isolated
 from ppl_vae.backends.reachable import switched
@@ -23,10 +25,12 @@ from ppl_vae.errors import ProgramError
 class PyroStore:
     untouched = False  # a module does not tell whether it has been trained
 
-    def __init__(self, programs: tuple[Program, ...], inherit: bool) -> None:
+    def __init__(self, programs: tuple[Program, ...], origin: Origin) -> None:
         self.programs = programs
         self.device: Any = torch.device("cpu")
-        self.sites = Params(inherit)
+        self.sites = Params(origin)
+        self.in_script = origin == "script"
+        self.in_global_store: Arrays = {}
         self.modules: dict[Module, str] = {}
         self.slots: dict[str, modules.Slot] = {}
         self.unregistered: Arrays = {}
@@ -53,7 +57,7 @@ class PyroStore:
             with modules.adding_called(self.modules):
                 run_all()  # lazy modules and autoguides settle in their first run
             modules.add_reachable(self.programs, self.modules)
-            self.refuse_unregistered(run_all())
+            loose = self.find_unregistered(run_all())
             # Pyro registers no frozen weight. Thaw them, so that names do not depend on freezing.
             frozen = [x for x in self.module_weights() if x.is_floating_point()]
             self.sites.used.clear()
@@ -61,6 +65,10 @@ class PyroStore:
                 run_all()
         self.sites.by_name = {name: self.sites.by_name[name] for name in self.sites.used}
         self.name_buffers()
+        if self.in_script:
+            self.sites.publish()
+            self.in_global_store = dict(pyro.get_param_store().named_parameters())
+            self.sites.by_name |= {name: Param(x, constraints.real) for name, x in loose.items()}
         missing = sorted(set(self.weights) - (self.must_be_complete or set(self.weights)))
         if missing:
             raise ProgramError(f"params= lacks {missing}. Pass a value for every parameter.")
@@ -86,18 +94,27 @@ class PyroStore:
                 if id(weight) not in names:
                     self.unregistered[_unused(prefix + key, self.unregistered)] = weight
 
-    def refuse_unregistered(self, traces: list[Trace]) -> None:
+    def find_unregistered(self, traces: list[Trace]) -> Arrays:
+        """A script's own optimizer may hold such weights. Elsewhere they are a mistake."""
+        loose = {}
         for site in (site for trace in traces for site in trace.scored.values()):
             leaves = autograd_leaves([site.value, site.log_density])
             for param in self.sites.by_name.values():
                 leaves.pop(id(param.tensor), None)
             for leaf in leaves.values():
                 path = self.module_weights().get(leaf, f"a tensor of shape {tuple(leaf.shape)}")
+                if self.in_script:
+                    loose[id(leaf)] = path, leaf
+                    continue
                 raise ProgramError(
                     f"Site {site.name!r} depends on {path}, which was never registered and so "
                     "would never train. Call pyro.module(name, module) or pyro.param in the "
                     "program, or freeze it with requires_grad_(False)."
                 )
+        named: Arrays = {}
+        for path, leaf in loose.values():
+            named[_unused(path, named)] = leaf
+        return named
 
     @contextmanager
     def bound(self, weights: Arrays, buffers: Arrays, training: bool) -> Iterator[Arrays]:
@@ -109,7 +126,8 @@ class PyroStore:
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", message=".* was not registered in the param store")
-            stack.enter_context(modules.in_mode(self.modules, training))
+            if not self.in_script:
+                stack.enter_context(modules.in_mode(self.modules, training))
             updated = stack.enter_context(modules.lent_buffers(self.slots, self.buffers | buffers))
             if stand_ins:
                 stack.enter_context(modules.Substitute(stand_ins))
@@ -183,6 +201,25 @@ class PyroStore:
             else:
                 raise refuse_unknown("parameter", repr(name), list(own))
         self.assign(arrays)
+
+    @property
+    def stale(self) -> bool:
+        now, before = pyro.get_param_store()._params, self.in_global_store
+        return any(now.get(name) is not before.get(name) for name in self.sites.by_name) or any(
+            x.device != self.device for x in self.weights.values()
+        )
+
+    def follow(self, array: Tensor | None) -> None:
+        self.device = array.device if isinstance(array, Tensor) else self.device
+
+    def take(self, params: Mapping[str, Any]) -> tuple[Arrays, Arrays]:
+        return self.weights, self.buffers
+
+    def hand_back(self, trained: Iterable[str], buffers: Arrays) -> dict[str, Any]:
+        self.assign(buffers)
+        for name in (name for name in trained if name in self.sites.used):
+            self.sites.by_name[name].announce(name)
+        return {}
 
     def move(self, device: str | None) -> None:
         if device is None:

@@ -1,0 +1,67 @@
+"""The Helmholtz machine of Dayan, Hinton, Neal and Zemel (1995)."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from ppl_vae.backends import Array
+from ppl_vae.errors import require_count
+from ppl_vae.likelihoods import Likelihood, get_likelihood
+from ppl_vae.nets import MLP
+from ppl_vae.nets.pairs import read_sizes
+from ppl_vae.vae import VAE
+
+
+class HelmholtzMachine(VAE):
+    """y <-> z1 <-> ... <-> zN, where each z is a layer of bits and each arrow is logistic.
+
+    P_gen = P_pri(zN) P_dec(z(N-1) | zN) ... P_dec(y | z1), a sigmoid belief net, and the encoder
+    runs the other way. Train it by `pv.EMVAE(particles=10, wake=0.5)` or `pv.IWAE`: the ELBO's
+    gradient is very noisy here.
+
+    Args:
+        layers: the number of bits in z1, ..., zN.
+    """
+
+    def __init__(
+        self,
+        shape: int | Sequence[int],
+        layers: int | Sequence[int] = (200, 200, 200),
+        likelihood: str | Likelihood = "bernoulli",
+        *,
+        binarize: str | None = None,
+        backend: str = "pyro",
+        seed: int = 0,
+    ) -> None:
+        self.shape, self.layers = read_sizes("shape", shape), read_sizes("layers", layers)
+        if not (self.shape and self.layers):
+            raise ValueError("shape and layers each need at least one entry.")
+        rng = np.random.default_rng(require_count("seed", seed, least=0))
+        steps = list(itertools.pairwise([self.shape, *((size,) for size in self.layers)]))
+        self.up = [MLP(rng, below, (), above, "sigmoid") for below, above in steps]
+        self.down = [MLP(rng, above, (), below, "sigmoid") for below, above in steps]
+        self.likelihood = get_likelihood(likelihood, self.shape)
+        example = np.zeros(self.shape, np.float32)
+        super().__init__(
+            self.model, self.guide, backend, binarize=binarize, example=example, seed=seed
+        )
+
+    def model(self, y: Array) -> Array:
+        ppl = self.ppl
+        down = [ppl.module(f"decoder.{level}", net) for level, net in enumerate(self.down)]
+        likelihood = ppl.module("likelihood", self.likelihood)
+        output = ppl.param("prior.logits", np.zeros(self.layers[-1], np.float32))
+        with ppl.plate("data", y.shape[0]):
+            for level in reversed(range(len(down))):
+                z = ppl.sample(f"z{level + 1}", ppl.dist.Bernoulli(logits=output).to_event(1))
+                output = down[level](z)
+            return ppl.sample("y", likelihood(output), obs=y)
+
+    def guide(self, y: Array) -> None:
+        ppl = self.ppl
+        up = [ppl.module(f"encoder.{level}", net) for level, net in enumerate(self.up)]
+        with ppl.plate("data", y.shape[0]):
+            z = y
+            for level, net in enumerate(up):
+                z = ppl.sample(f"z{level + 1}", ppl.dist.Bernoulli(logits=net(z)).to_event(1))
