@@ -116,12 +116,12 @@ def value_and_gradient(vae, data, loss_of, seed=0):
 
 
 def ours(vae, data, objective, seed=0, counter=0):
+    ready = objective.prepared(vae.runtime.admit(data), 10**6, 1)
+
     def loss(admitted, programs, batch):
         xp = programs.ppl.xp
         context = Context(xp.ones(len(batch[0])), 1.0, xp.asarray(counter))
-        return objective.prepared(admitted, 10**6, len(admitted)).loss_and_table(
-            programs, batch, context
-        )[0]
+        return ready.loss_and_table(programs, batch, context)[0]
 
     return value_and_gradient(vae, data, loss, seed)
 

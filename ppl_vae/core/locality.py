@@ -35,7 +35,8 @@ def measure_mixing(
     def densities(run: Run) -> list[Arrays]:
         return [{name: site.log_density for name, site in trace.scored.items()} for trace in run]
 
-    grid, moved = run_states(programs, batch, {}, densities, numbers), {}
+    grid = run_states(programs, batch, {}, densities, numbers)
+    moved: Arrays = {}
     for trial, culprit in enumerate(varied, count):
         picked = {}
         for axis, mark in enumerate(marked):
@@ -57,7 +58,7 @@ def judge_mixing(moved: Arrays) -> None:
         culprit, side, name = key.split("\n")
         raise ProgramError(
             f"Site {culprit!r} cannot be enumerated: the {side}'s site {name!r} mixes its "
-            "positions (or, through BatchNorm, its examples), and enumeration gives all of them the "
+            "positions (or, through BatchNorm, its examples), and enumeration gives them all the "
             "same state at once. Make each position's term depend on that position alone; or, for "
             "a small grid, fold the positions into one site by .to_event(...); or remove the mark, "
             "sample the site in the guide, and train by pv.EMVAE or pv.IWAE with particles."

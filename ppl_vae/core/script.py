@@ -26,7 +26,11 @@ def _is_array(x: Any) -> bool:
     return hasattr(x, "shape") and hasattr(x, "dtype")
 
 
-def _form(x: Any) -> Hashable:
+def _by_place(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[int | str, Any]:
+    return dict([*enumerate(args), *kwargs.items()])
+
+
+def _form(x: Any) -> object:
     """What about an argument can change the programs' structure."""
     if _is_array(x):
         return tuple(x.shape), str(x.dtype)
@@ -37,7 +41,7 @@ def script_for(
     backend: str, model: Program, guide: Program, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> Script:
     """The programs as inspected for arguments of this form; the latest few are kept."""
-    forms = tuple((place, _form(x)) for place, x in (*enumerate(args), *kwargs.items()))
+    forms = tuple((place, _form(x)) for place, x in _by_place(args, kwargs).items())
     key = (backend, model, guide, forms)
     script = _scripts.pop(key, None)
     if script is None or script.runtime.store.stale:
@@ -59,7 +63,7 @@ class Script:
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
     ) -> None:
-        ppl, arguments = get_backend(backend), {**dict(enumerate(args)), **kwargs}
+        ppl, arguments = get_backend(backend), _by_place(args, kwargs)
         arrays = {place: x for place, x in arguments.items() if _is_array(x) and x.ndim}
         rows = next((len(x) for x in arrays.values()), 0)
         self.places = [place for place, x in arrays.items() if len(x) == rows]
@@ -114,7 +118,7 @@ class Script:
     def running(
         self, key: Any, params: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> Iterator[tuple[Programs, Batch]]:
-        self.arguments = {**dict(enumerate(args)), **kwargs}
+        self.arguments = _by_place(args, kwargs)
         batch = tuple(self.arguments[place] for place in self.places)
         try:
             with self.runtime.ppl.in_script(key):

@@ -11,6 +11,7 @@ from pyro.distributions.torch_distribution import ExpandedDistribution, MaskedDi
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
+from torch.nn.functional import logsigmoid, softplus
 from torch.overrides import TorchFunctionMode
 
 from ppl_vae.backends.protocol import Arrays, Intervention
@@ -33,6 +34,10 @@ class _OutOfPlaceNoise(TorchFunctionMode):
     ) -> Any:
         if func is Tensor.normal_ and len(args) == 1 and not kwargs:
             return torch.randn(args[0].shape, dtype=args[0].dtype, device=args[0].device)
+        if func is torch.bernoulli and len(args) == 1 and not kwargs:  # the same draws, faster
+            return (
+                torch.rand(args[0].shape, dtype=args[0].dtype, device=args[0].device) < args[0]
+            ).to(args[0].dtype)
         if func in (Tensor.uniform_, Tensor.exponential_, Tensor.cauchy_):
             args = (torch.rand_like(args[0]), *args[1:])
         return func(*args, **(kwargs or {}))
@@ -119,6 +124,10 @@ def rescore(site: Site, value: Tensor) -> Site:
     def log_prob(x: Tensor) -> Tensor:
         if not (x.is_floating_point() or isinstance(base, torch.distributions.Categorical)):
             x = x.to(torch.get_default_dtype())
+        if type(base) is dist.Bernoulli:  # under vmap, torch's own takes a dozen passes
+            if site.kind == "observed":
+                return logsigmoid((2 * x - 1) * base.logits)
+            return x * base.logits - softplus(base.logits)
         return base.log_prob(x)
 
     def feasible(x: Tensor) -> Tensor:
