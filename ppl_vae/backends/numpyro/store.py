@@ -151,9 +151,9 @@ class NumPyroStore:
         key = numpyro.prng_key()
         with (
             handlers.block(),
-            handlers.trace() as trace,
             handlers.seed(rng_seed=key),
             Intervene(how),
+            handlers.trace() as trace,  # inside, so that it records a draw once it is detached
             handlers.substitute(data=dict(how.given)),
             self.bound(weights, buffers, training),
             _Collect({} if self.found is None else self.found),
