@@ -76,10 +76,10 @@ def mixture(seed):
 
     def model(y):
         means, logits = ppl.param("means", start), ppl.param("logits", np.zeros(20, np.float32))
-        scale = ppl.xp.exp(ppl.param("log_scale", np.zeros(1, np.float32)))
+        scale = ppl.xp.exp(ppl.param("log_scale", np.full(1, -1, np.float32)))
         with ppl.plate("data", len(y)):
             k = ppl.sample("k", ppl.dist.Categorical(logits=logits))
-            ppl.sample("y", ppl.dist.Normal(ppl.xp.asarray(means)[k], scale).to_event(1), obs=y)
+            ppl.sample("y", ppl.dist.Normal(means[k], scale).to_event(1), obs=y)
 
     def guide(y):
         logits = ppl.module("encoder", net)(y)
@@ -91,7 +91,7 @@ def mixture(seed):
 
 def second_trial(objective, seed):
     vae = mixture(seed)
-    pv.fit(vae, train, objective, **options)
+    pv.fit(vae, train, objective, **options | {"steps": 3 * steps})
     w = ppl.to_numpy(vae.params)
     shares = softmax(w["logits"])
     near = np.linalg.norm(CENTERS[:, None] - w["means"], axis=-1) < 0.2

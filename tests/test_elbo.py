@@ -105,9 +105,7 @@ def mixture(ppl):
     def model(y):
         with ppl.plate("data", len(y), dim=-2), ppl.plate("positions", 2, dim=-1):
             k = ppl.sample("k", ppl.dist.Categorical(logits=ppl.xp.zeros(3)))
-            ppl.sample(
-                "y", ppl.dist.Normal(ppl.xp.asarray(ppl.param("means", MEANS))[k], 1.0), obs=y
-            )
+            ppl.sample("y", ppl.dist.Normal(ppl.param("means", MEANS)[k], 1.0), obs=y)
 
     def guide(y):
         with ppl.plate("data", len(y), dim=-2), ppl.plate("positions", 2, dim=-1):

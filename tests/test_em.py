@@ -57,7 +57,7 @@ def test_with_an_exact_e_step_it_ends_where_classical_em_does(ppl, fit):
 
     def model(y):
         logits, loc, log_scale = (
-            ppl.param(name, f32(x)) * ppl.xp.ones(1)
+            ppl.param(name, f32(x))
             for name, x in {"logits": [0, 0], "means": [-0.5, 0.5], "log_scale": [0, 0]}.items()
         )
         with ppl.plate("data", len(y)):

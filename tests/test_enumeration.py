@@ -26,7 +26,7 @@ def two_levels(ppl, in_guide, mixing=None):
     dist, xp = ppl.dist, ppl.xp
 
     def param(name):
-        return ppl.param(name, START[name]) * xp.ones(1)
+        return ppl.param(name, START[name])
 
     def model(y):
         prior, table, means = map(param, ("prior", "table", "means"))

@@ -20,7 +20,7 @@ START = {
 
 def three_states(ppl, infer=None):
     def param(name):
-        return ppl.param(name, START[name]) * ppl.xp.ones(1)
+        return ppl.param(name, START[name])
 
     def model(y):
         with ppl.plate("data", len(y)):

@@ -24,7 +24,6 @@ class NumPyroBackend:
 
     sample = staticmethod(numpyro.sample)
     plate = staticmethod(numpyro.plate)
-    param = staticmethod(numpyro.param)
     factor = staticmethod(numpyro.factor)
     deterministic = staticmethod(numpyro.deterministic)
     stop_gradient = staticmethod(jax.lax.stop_gradient)
@@ -40,6 +39,9 @@ class NumPyroBackend:
     optimizer = staticmethod(make_optimizer)
     engine = staticmethod(NumPyroEngine)
     stock_elbo = staticmethod(stock.describe)
+
+    def param(self, name: str, init: np.ndarray) -> Array:
+        return jnp.asarray(numpyro.param(name, init))
 
     def module(self, name: str, net: Any) -> Any:
         if hasattr(net, "bind_weights"):
