@@ -121,7 +121,7 @@ for (name, objectives), (top, bottom) in zip(trials.items(), axes.T, strict=True
     top.set(title=f"{name}: each seed's encoder", xlabel="z")
     bottom.scatter(*test.T, s=1, color="0.8")
     bottom.scatter(*means[0].T, color="C1", marker="x")
-    bottom.set(title=f"{name}: the first seed's components", aspect="equal")
+    bottom.set(title=f"{name}: components, seed 0", aspect="equal")
 axes[0, 0].legend()
 args.out.mkdir(parents=True, exist_ok=True)
 figure.savefig(args.out / "mode_collapse.png", dpi=90)

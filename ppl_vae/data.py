@@ -86,15 +86,17 @@ class Intake:
             )
         return self.clean((_intensities(first) if self.binarize else first, *rest))
 
-    def prepare(self, xp: Any, batch: Batch, uniform: Callable[[Array], Array]) -> Batch:
+    def prepare(
+        self, xp: Any, batch: Batch, uniform: Callable[[Array], Array], floats: Any
+    ) -> Batch:
         first, *rest = (
-            xp.astype(x, xp.float32) if i in self.as_float or (i == 0 and self.binarize) else x
+            xp.astype(x, floats) if i in self.as_float or (i == 0 and self.binarize) else x
             for i, x in enumerate(batch)
         )
         if self.binarize:
             white = 255.0 if batch[0].dtype == xp.uint8 else 1.0
             cut = uniform(first) if self.binarize == "dynamic" else 0.5
-            first = xp.astype(first > cut * white, xp.float32)
+            first = xp.astype(first > cut * white, floats)
         return (first, *rest)
 
 
@@ -109,6 +111,13 @@ def _intensities(pixels: np.ndarray) -> np.ndarray:
             f"holds {fault}. Remove NaN and inf, and divide 0-255 floats by 255."
         )
     return pixels.astype(np.uint8 if high > 1 else bool, copy=False) if whole else pixels
+
+
+def perturbed(array: np.ndarray) -> np.ndarray:
+    """Other values, which are still valid as indices, counts or probabilities."""
+    if array.dtype.kind == "f" and not np.array_equal(array, array.round()):
+        return (array * np.random.default_rng(0).uniform(0.3, 0.7, array.shape)).astype(array.dtype)
+    return (array != 1).astype(array.dtype)
 
 
 def suspect_rows(columns: Columns) -> np.ndarray:

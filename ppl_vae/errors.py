@@ -16,7 +16,7 @@ class CheckpointError(ValueError):
 
 
 class EagerWarning(UserWarning):
-    """A program runs one Python call a step, because its trace cannot be trusted."""
+    """A program runs more slowly, because a trace or a CUDA graph of it cannot be trusted."""
 
 
 def require_count(name: str, value: object, least: int = 1) -> int:

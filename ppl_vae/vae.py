@@ -186,6 +186,7 @@ class VAE:
     def reconstruct(self, y: Any, *, mean: bool = False, seed: int | None = None) -> Any:
         """Draw z from the encoder and a new y from the decoder, or take the mean of each."""
         data = self._admit(y)
+        sampling.refuse_leaks(data, "reconstruct")
         means = tuple(data.layout.run.guide.sites | data.layout.observed) if mean else ()
         settings = (means, tuple(data.layout.run.model.of_kind("latent")), ())
         return sampling.as_data(data, self._over(data, sampling.decode, settings, {}, seed))

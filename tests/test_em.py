@@ -185,3 +185,24 @@ def test_semi_supervised_vae_classifies_and_generates_a_class(backend, fit):
     assert_close({"p": np.logaddexp(*given[:2]) - np.log(2)}, {"p": given[2]}, 0.02)
     with pytest.raises(pv.DataError, match="hold 2"):
         fit(vae, (y, truth + 1), steps=1)
+
+
+def test_whole_number_data_does_not_round_the_dreams(ppl, fit):
+    vae = simulator(ppl)
+    fit(vae, (DATA[0], (3 * DATA[1]).astype(int)), pv.EMVAE(phases="E"), steps=600, **DECAY)
+    np.testing.assert_allclose(vae.params["w"], POSTERIOR, atol=0.02)
+
+
+def test_leaks_through_a_sign_or_in_training_mode_alone_are_found(ppl, fit):
+    with pytest.raises(pv.ProgramError, match="reads argument 1"):
+        fit(simulator(ppl, reads=lambda y: 1.0 * (y[:, 0] > 0)), DATA, pv.EMVAE(), steps=1)
+    model, guide = simulator(ppl, reads=lambda y: y[:, 0]).runtime.pair("full")
+    honest = simulator(ppl).runtime.pair("full")[0]
+    vae = pv.VAE(
+        lambda x, y, train=True: (model if train else honest)(x, y),
+        lambda x, y, train=True: guide(x, y),
+        ppl.name,
+        eval_kwargs={"train": False},
+    )
+    with pytest.raises(pv.ProgramError, match="reads argument 1"):
+        fit(vae, DATA, pv.EMVAE(), steps=1)

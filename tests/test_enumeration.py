@@ -145,3 +145,33 @@ def test_a_joint_event_may_mix_and_masked_units_count_once(ppl):
 def test_too_many_states_are_refused_with_their_count(ppl):
     with pytest.raises(pv.ProgramError, match="1,073,741,824 joint states"):
         pv.evaluate(grid_of_bits(ppl, 30), (np.ones(3), np.zeros((3, 30), bool)))
+
+
+def test_a_plate_beside_the_data_plate_is_no_part_of_it(ppl):
+    def model(y):
+        with ppl.plate("components", 3):
+            means = ppl.sample("means", ppl.dist.Normal(0.0, 2.0))
+        with ppl.plate("data", len(y)):
+            k = ppl.sample("k", ppl.dist.Categorical(logits=ppl.xp.zeros(3)), infer=dict(MARK))
+            ppl.sample("y", ppl.dist.Normal(means[k], 1.0), obs=y)
+
+    def guide(y):
+        with ppl.plate("components", 3):
+            ppl.sample("means", ppl.dist.Delta(ppl.param("means_map", START["means"])))
+
+    vae, y = pv.VAE(model, guide, ppl.name), Y[:, 0]
+    assert_same(
+        ours(vae, y, pv.ELBO()), theirs(vae, y, stock(ppl, "TraceEnum_ELBO", max_plate_nesting=1))
+    )
+
+
+def test_codes_that_a_decoder_spreads_over_other_pixels_are_refused(ppl):
+    def model(y):
+        with ppl.plate("data", len(y), dim=-2):
+            with ppl.plate("codes", 2, dim=-1):
+                c = ppl.sample("c", ppl.dist.Bernoulli(logits=ppl.xp.zeros(1)), infer=dict(MARK))
+            with ppl.plate("pixels", 3, dim=-1):
+                ppl.sample("y", ppl.dist.Normal(c @ ppl.param("table", START["table"]), 1.0), obs=y)
+
+    with pytest.raises(pv.ProgramError, match="'y' mixes"):
+        pv.evaluate(pv.VAE(model, lambda y: None, ppl.name), Y)

@@ -137,3 +137,12 @@ def test_onednn_products_equal_the_plain_ones():
         graph.with_onednn(make_fx(fn)(*inputs))(*inputs), fn(*inputs), strict=True
     ):
         torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-3)
+
+
+def test_literals_are_converted_once_outside_the_graph():
+    def fn(x):
+        return x + torch.as_tensor(np.arange(3)).to(torch.float64).to(torch.float32)
+
+    folded = graph.merge_repeats(graph.fold_copies(make_fx(fn)(torch.ones(3))))
+    assert "aten._to_copy" not in folded.code
+    assert folded(torch.ones(3)).tolist() == [1, 2, 3]

@@ -5,7 +5,7 @@ import pytest
 from support import LinearGaussian, assert_close, bits, weights_of
 
 import ppl_vae as pv
-from ppl_vae.models import GaussianVAE
+from ppl_vae.models import CategoricalVAE, GaussianVAE, HelmholtzMachine
 
 
 @pytest.fixture(autouse=True)
@@ -38,3 +38,13 @@ def test_each_replay_draws_fresh_noise_and_equals_the_eager_step(ppl):
     for vae, fast in zip(vaes, (True, False), strict=True):
         pv.fit(vae, y, steps=10, lr=0.01, fast=fast, progress=False)
     assert_close(*map(weights_of, vaes), 1e-3)
+
+
+@pytest.mark.parametrize("objective", [pv.ELBO(), pv.IWAE(4), pv.EMVAE(4, wake=0.5, phases=(1, 1))])
+@pytest.mark.parametrize("family", [GaussianVAE, CategoricalVAE, HelmholtzMachine])
+def test_every_objective_takes_the_fastest_path(backend, family, objective):
+    history = pv.fit(
+        family((3, 3), backend=backend), bits(200), objective, steps=300, progress=False
+    )
+    assert history.mode in ("CUDA graph", "compiled")
+    assert history.elbo[-20:].mean() > history.elbo[:20].mean()

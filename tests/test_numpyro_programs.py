@@ -131,3 +131,20 @@ def test_own_modules_serve_as_a_familys_decoder(make, fit):
     vae = GaussianVAE((3, 3), 2, hidden=16, decoder=make(), backend="numpyro")
     fit(vae, Y, steps=200, lr=0.03)
     assert elbo(vae) > -4
+
+
+def test_a_fresh_autoguide_trains_a_shared_latent(fit):
+    def model(y):
+        rate = numpyro.sample("rate", dist.Gamma(2.0, 1.0))
+        with numpyro.plate("data", len(y)):
+            numpyro.sample("y", dist.Poisson(rate), obs=y)
+
+    counts, guide = (
+        np.random.default_rng(0).poisson(3, 60),
+        numpyro.infer.autoguide.AutoNormal(model),
+    )
+    vae = pv.VAE(model, guide, "numpyro")
+    fit(vae, counts, steps=1500, batch_size=20, lr=0.03, schedule="cosine")
+    assert float(guide.median(vae.params)["rate"]) == pytest.approx(
+        (2 + counts.sum()) / 61, rel=0.03
+    )

@@ -135,3 +135,33 @@ def test_a_family_under_stock_svi_with_our_objective(backend):
         svi = numpyro.infer.SVI(vae.model, vae.guide, optax.adam(0.05), pv.EMVAE())
         vae.set_params(svi.run(jax.random.key(0), 100, Y, progress_bar=False).params)
     assert evidence(vae) > -2.7
+
+
+def test_a_script_may_switch_modes_thaw_weights_and_rebuild_its_networks():
+    def gradients(model, guide):
+        torch.manual_seed(0)
+        programs.zero_grad()
+        pv.IWAE(3).differentiable_loss(model, guide, torch.tensor(Y)).backward()
+        return [x.grad.clone() for x in programs.parameters() if x.requires_grad]
+
+    def model(y):
+        programs.model(y)
+
+    def guide(y):
+        programs.guide(y)
+
+    def same_as_new():
+        fresh = gradients(lambda y: model(y), lambda y: guide(y))
+        torch.testing.assert_close(gradients(model, guide), fresh)
+
+    programs = pyro_programs.WithModules(9, 8, 2).eval()
+    programs.decoder.requires_grad_(False)
+    same_as_new()
+    programs.requires_grad_(True)
+    same_as_new()
+    programs = pyro_programs.WithModules(9, 8, 2).eval()
+    same_as_new()
+    programs.train()
+    same_as_new()
+    with pytest.raises(pv.ProgramError, match="scale handler"), pyro.poutine.scale(scale=0.1):
+        gradients(model, guide)

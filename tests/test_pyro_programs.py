@@ -203,3 +203,57 @@ def test_a_copy_trains_apart_from_its_original(fit):
     twin, before = copy.deepcopy(vae), elbo(vae)
     fit(twin, Y, steps=50, lr=0.02)
     assert elbo(vae) == before < elbo(twin) - 1
+
+
+def test_values_are_taken_from_the_store_as_it_was_at_wrapping():
+    vaes = []
+    for offset in (5.0, -5.0):
+        pyro.param("offsets", torch.full((9,), offset))
+        vaes.append(wrap(WithParams(9, 2)))
+        pyro.clear_param_store()
+    assert [vae.initialize(Y).params["offsets"][0] for vae in vaes] == [5, -5]
+
+
+def test_double_precision_modules_train_in_it(fit):
+    programs = WithModules(9, 16, 2).double()
+    vae = wrap(programs, binarize="threshold")
+    fit(vae, Y, steps=200, lr=0.02, average=0.9)
+    assert elbo(vae) > -4
+    assert vae.encode(Y).dtype == np.float64
+
+
+def test_a_flow_with_no_inverse_is_scored_and_refused_by_em(fit):
+    flow, programs = dist.transforms.planar(2), WithParams(9, 2)
+
+    def guide(y):
+        pyro.module("flow", flow)
+        with pyro.plate("data", len(y)):
+            base = dist.Normal(torch.zeros(len(y), 2), 1.5).to_event(1)
+            pyro.sample("z", dist.TransformedDistribution(base, [flow]))
+
+    vae = pv.VAE(programs.model, guide)
+    fit(vae, Y, pv.IWAE(2), steps=2, lr=1e-6)
+    reference = wrap(
+        programs,
+        params={"filters": np.zeros((9, 2)), "scale": np.ones(2)}
+        | {name: vae.params[name] for name in ("loadings", "offsets")},
+    )
+    evidence = [pv.evaluate(each, Y[:4], draws=20_000).log_evidence for each in (vae, reference)]
+    np.testing.assert_allclose(*evidence, atol=0.03)
+    with pytest.raises(pv.ProgramError, match="'z' can be scored only at its own draws"):
+        fit(vae, Y, pv.EMVAE(), steps=1)
+
+
+def test_a_table_with_a_class_column(fit):
+    def model(y):
+        with pyro.plate("data", len(y)):
+            k = pyro.sample("k", dist.Categorical(torch.ones(3)), obs=y[:, 0].long())
+            pyro.sample("x", dist.Normal(pyro.param("means", torch.arange(3.0))[k], 1), obs=y[:, 1])
+
+    table, vae = np.array([[0, -7.5], [2, 9.5]]), pv.VAE(model, lambda y: None)
+    expected = dist.Normal(0, 1).log_prob(torch.tensor(7.5)).item() - np.log(3)
+    np.testing.assert_allclose(pv.evaluate(vae, table, draws=1).elbo, expected, rtol=1e-5)
+    drawn = vae.generate(3000)
+    assert (drawn[:, 1] - drawn[:, 0]).std() == pytest.approx(1, abs=0.05)
+    with pytest.raises(pv.DataError, match="'k' observes -1 in row 1"):
+        fit(vae, np.array([[0, 0.5], [-1, 0.5]]), steps=1)

@@ -5,7 +5,7 @@ import pytest
 from support import LinearGaussian, bits, f32, ours, perturb
 
 import ppl_vae as pv
-from ppl_vae.models import GaussianVAE
+from ppl_vae.models import CategoricalVAE, GaussianVAE, HelmholtzMachine
 
 
 def test_both_joints_have_their_closed_form_moments(ppl):
@@ -109,3 +109,11 @@ def test_convolutional_networks_learn_at_any_size(backend, fit, shape):
     vae = GaussianVAE(shape, 2, network="conv", hidden=(4, 8), backend=backend)
     fit(vae, y, steps=150, batch_size=16, lr=0.02)
     assert ((vae.reconstruct(y, mean=True) > 0.5) == y).mean() > 0.9
+
+
+def test_discrete_latents_are_decoded_as_given(backend):
+    machine, y = perturb(HelmholtzMachine((3, 3), 4, backend=backend)), bits(5)
+    decoded = machine.decode(machine.encode(y, mean=True), mean=True)
+    np.testing.assert_allclose(decoded, machine.reconstruct(y, mean=True), atol=1e-6)
+    with pytest.raises(pv.DataError, match="classes 0 to 2"):
+        CategoricalVAE((3, 3), 3, latent=0, hidden=4, backend=backend).decode([1, 7])

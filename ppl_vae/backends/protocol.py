@@ -47,6 +47,10 @@ class Store(Protocol):
     """
 
     device: Any
+    float_dtype: Any
+
+    def place(self, array: Any) -> Array:
+        """An array on the weights' device; floats also take their precision."""
 
     @property
     def weights(self) -> Arrays:

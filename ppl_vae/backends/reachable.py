@@ -75,7 +75,7 @@ def _children(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"{path}.{k}", v) for k, v in getattr(thing, "__dict__", {}).items())
 
 
-def reachable(programs: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+def reachable(programs: Iterable[Any], stop_at: type | tuple[()] = ()) -> Iterator[tuple[str, Any]]:
     """Yield (dotted path, object), nearest first."""
     queue = deque(("program", program) for program in programs)
     seen: dict[int, Any] = {}
@@ -86,7 +86,7 @@ def reachable(programs: Iterable[Any]) -> Iterator[tuple[str, Any]]:
         elif id(thing) not in seen:
             seen[id(thing)] = thing
             yield path, thing
-            if not _is_array(thing):
+            if not (_is_array(thing) or isinstance(thing, stop_at)):
                 queue.extend(_children(path, thing))
 
 

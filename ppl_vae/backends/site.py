@@ -187,5 +187,11 @@ def failing_site(error: BaseException) -> tuple[str, Any] | None:
     return None
 
 
+def refuse_outer_handler(handler: object) -> None:
+    name = type(handler).__name__.lower().removesuffix("messenger")
+    if name in ("scale", "mask", "plate", "condition", "substitute", "replay"):
+        raise ProgramError(f"A {name} handler around the loss would be ignored. Wrap the programs.")
+
+
 def refuse_unknown(what: str, unknown: object, known: object) -> ValueError:
     return ValueError(f"The programs have no {what} named {unknown}. They have {known}.")

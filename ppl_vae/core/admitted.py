@@ -14,7 +14,8 @@ from ppl_vae.core import checks, locality
 from ppl_vae.core.layout import Layout
 from ppl_vae.core.ownership import Ownership, find_owners
 from ppl_vae.core.programs import Programs
-from ppl_vae.data import Columns, Intake, signature_of, suspect_rows
+from ppl_vae.data import Columns, Intake, perturbed, signature_of, suspect_rows
+from ppl_vae.errors import ProgramError
 
 if TYPE_CHECKING:
     from ppl_vae.core.runtime import Runtime
@@ -30,7 +31,9 @@ def host_batch(columns: Columns, intake: Intake, rows: Any, noise: Any) -> Colum
     """Prepared rows. Binarizing here gives both back ends the same examples to score."""
     rng = np.random.default_rng(noise)
     batch = tuple(column[rows] for column in columns)
-    return intake.prepare(np, batch, lambda like: rng.random(like.shape, dtype=np.float32))
+    return intake.prepare(
+        np, batch, lambda like: rng.random(like.shape, dtype=np.float32), np.float32
+    )
 
 
 @dataclass(frozen=True)
@@ -63,13 +66,12 @@ class Admitted:
             padding = np.resize(np.arange(rows.stop - start), size)
             yield rows, self.runtime.place(tuple(x[padding] for x in self.batch(rows, rng)))
 
-    def compiled(
-        self, fn: Callable[..., Any], *settings: Hashable, training: bool = False
-    ) -> Callable[..., Any]:
+    def compiled(self, fn: Callable[..., Any], *settings: Hashable) -> Callable[..., Any]:
         """`fn(programs, *settings, *arrays)` as `call(seed, *arrays)`.
 
-        It is compiled once for each `fn` and `settings`. `call` returns NumPy arrays, and takes
-        `at=(weights, buffers)` in place of the stored ones.
+        It runs in training mode for the role "training" alone. It is compiled once for each
+        `fn` and `settings`. `call` returns NumPy arrays, and takes `at=(weights, buffers)` in
+        place of the stored ones.
         """
         runtime, role, plate, marked = (
             self.runtime,
@@ -77,14 +79,14 @@ class Admitted:
             self.layout.plate,
             self.layout.marked,
         )
-        ppl, store = runtime.ppl, runtime.store
+        ppl, store, training = runtime.ppl, runtime.store, role == "training"
 
         def bound(weights: Arrays, buffers: Arrays, *arrays: Any) -> Any:
             programs = runtime.programs(role, weights, buffers, training, plate, marked)
             return fn(programs, *settings, *arrays)
 
         run = runtime.cached(
-            (fn, role, settings, training, signature_of(self.columns)),
+            (fn, role, settings, signature_of(self.columns)),
             lambda: ppl.compile(bound, store.device),
         )
 
@@ -94,10 +96,41 @@ class Admitted:
         return call
 
     def ownership(self, encoder_owns: tuple[str, ...] = ()) -> Ownership:
+        self.require_replay("Telling the encoder's weights from the generator's")
         store = self.runtime.store
         batch = self.runtime.place(self.probe_batch())
         at = functools.partial(self.programs, buffers=store.buffers, training=True)
         return find_owners(at, store.weights, batch, (*self.runtime.encoder_owns, *encoder_owns))
+
+    def unreplayable(self) -> str | None:
+        """A site that the guide can score only at the very tensor that it drew, if it has one."""
+        store, guide = self.runtime.store, self.layout.run.guide.of_kind("latent")
+        plain = ("Normal", "Bernoulli", "Categorical")  # these need no trial
+
+        def replay(name: str, weights: Arrays, buffers: Arrays, batch: Batch) -> None:
+            programs = self.programs(weights, buffers, self.role == "training")
+            value = programs.trace(programs.guide, batch, score=False).sites[name].value
+            programs.trace(programs.guide, batch, {name: value + 0})
+
+        for name, site in guide.items():
+            family = type(site.base).__name__
+            if "StraightThrough" in family:
+                return name
+            if not family.startswith(plain):
+                inputs = store.weights, store.buffers, self.runtime.place(self.probe_batch())
+                try:
+                    self.runtime.ppl.sketch(functools.partial(replay, name), store.device, *inputs)
+                except (KeyError, NotImplementedError):  # a flow with no inverse
+                    return name
+        return None
+
+    def require_replay(self, routine: str) -> None:
+        if name := self.unreplayable():
+            raise ProgramError(
+                f"{routine} scores the guide at given values, and site {name!r} can be scored "
+                "only at its own draws. Use a flow with an inverse or a plain discrete "
+                "distribution, or train by pv.ELBO() or pv.IWAE."
+            )
 
     def check_values(self) -> None:
         measure, suspects = self.compiled(checks.measure_values), suspect_rows(self.columns)
@@ -111,25 +144,31 @@ class Admitted:
         facts = self.compiled(checks.measure_values)(0, self.runtime.place(self.columns))
         checks.judge_values(self.layout, facts, self.columns, np.arange(2**20))
 
-    def check_locality(self, training: bool) -> None:
+    def check_locality(self) -> None:
         sites = self.layout.run.model.sites | self.layout.run.guide.sites
         shapes = tuple(tuple(sites[m.name].distribution.batch_shape) for m in self.layout.marked)
         if shapes:
-            measure = self.compiled(locality.measure_mixing, shapes, training=training)
+            measure = self.compiled(locality.measure_mixing, shapes)
             locality.judge_mixing(measure(0, self.runtime.place(self.probe_batch())))
 
     def check_coupling(self, scoring: bool) -> None:
         """Refuse dependence on the batch that would make the loss, or the scores, wrong."""
-        self.check_locality(training=not scoring)
+        self.check_locality()
         if not scoring and all(map(self.layout.is_local, self.layout.sites())):
             return
         batch = self.probe_batch()
         kept = checks.KEPT_ROWS
         others = tuple(np.concatenate([x[:kept], _unlike(x[: len(x) - kept])]) for x in batch)
-        moved = self.compiled(checks.measure_coupling)(0, *map(self.runtime.place, (batch, others)))
+        batches = [self.runtime.place(arrays) for arrays in (batch, others)]
+        if self.unreplayable():
+            moved = checks.compare_same_seed(
+                *(self.compiled(checks.kept_terms)(0, b) for b in batches)
+            )
+        else:
+            moved = self.compiled(checks.measure_coupling)(0, *batches)
         checks.judge_coupling(self.layout, moved, scoring)
 
 
 def _unlike(rows: np.ndarray) -> np.ndarray:
     """Other examples, even if the data has only one."""
-    return np.ascontiguousarray(np.flip(rows) if rows.dtype.kind == "f" else rows)
+    return perturbed(rows) if rows.dtype.kind == "f" else rows

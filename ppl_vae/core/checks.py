@@ -7,7 +7,7 @@ import numpy as np
 from ppl_vae.backends import Array, Arrays, Batch
 from ppl_vae.backends.site import Site, pad_right
 from ppl_vae.core.layout import Layout
-from ppl_vae.core.programs import Programs
+from ppl_vae.core.programs import Programs, Run
 from ppl_vae.core.table import sum_to_plate
 from ppl_vae.errors import DataError, ProgramError
 
@@ -102,10 +102,12 @@ def _remedy(site: Site, fact: Arrays, value: float) -> str:
             f"outside the support of its {_family(site)}, {site.base.support}. Correct the data, "
             "or choose a likelihood that covers it."
         )
-    rescale = "Divide 0-255 pixels by 255, and pass" if np.nanmax(fact["value"]) > 1 else "Pass"
+    rescale = (
+        "Divide 0-255 pixels by 255, and binarize" if np.nanmax(fact["value"]) > 1 else "Binarize"
+    )
     return (
-        f"and a Bernoulli takes only 0 and 1. {rescale} binarize='dynamic' or 'threshold' to the "
-        "VAE, or choose a likelihood for grey values."
+        f"and a Bernoulli takes only 0 and 1. {rescale} them, as the VAE's "
+        "binarize='dynamic' does, or choose a likelihood for grey values."
     )
 
 
@@ -131,21 +133,30 @@ def measure_coupling(programs: Programs, batch: Batch, strangers: Batch) -> dict
         "neighbors": programs.run(strangers, mixed | inner),
     }
 
-    def kept_rows(site: Site) -> Array:
-        return sum_to_plate(xp, site, site.log_density[None], plate)[0, :KEPT_ROWS]
+    before = _kept(programs, first)
+    return {cause: _moved(xp, before, _kept(programs, rerun)) for cause, rerun in reruns.items()}
 
-    def moved(site: Site, again: Site) -> Array:
-        before, after = kept_rows(site), kept_rows(again)
-        return xp.any(xp.abs(after - before) > 1e-5 * (1 + xp.abs(before)))
 
+def _kept(programs: Programs, run: Run) -> Arrays:
+    xp, plate = programs.ppl.xp, programs.plate
     return {
-        cause: {
-            f"{side} {name}": moved(site, getattr(rerun, side).sites[name])
-            for side, trace in first._asdict().items()
-            for name, site in trace.scored.items()
-        }
-        for cause, rerun in reruns.items()
+        f"{side} {name}": sum_to_plate(xp, site, site.log_density[None], plate)[0, :KEPT_ROWS]
+        for side, trace in run._asdict().items()
+        for name, site in trace.scored.items()
     }
+
+
+def _moved(xp: Any, before: Arrays, after: Arrays) -> Arrays:
+    return {k: xp.any(xp.abs(after[k] - x) > 1e-5 * (1 + xp.abs(x))) for k, x in before.items()}
+
+
+def kept_terms(programs: Programs, batch: Batch) -> Arrays:
+    return _kept(programs, programs.run(batch))
+
+
+def compare_same_seed(before: Arrays, after: Arrays) -> dict[str, Arrays]:
+    """For a guide that cannot be replayed: one seed gives the kept rows the same latents."""
+    return {"noise": dict.fromkeys(before, False), "neighbors": _moved(np, before, after)}
 
 
 def judge_coupling(layout: Layout, moved: dict[str, Arrays], scoring: bool) -> None:

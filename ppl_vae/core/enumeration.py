@@ -20,20 +20,26 @@ from ppl_vae.core.programs import Marked, Programs, Run
 from ppl_vae.errors import ProgramError
 
 MOST_STATES = 2**14
-Dims = frozenset[int]
+Dims = frozenset[tuple[int, str]]
 
 
-def dims_of(site: Site) -> Dims:
-    return frozenset(plate.dim for plate in site.plates)
+def dims_of(site: Site, data: frozenset[str]) -> Dims:
+    """A site's plates. Siblings share an axis, and the data plate may have several names."""
+    return frozenset((p.dim, "" if p.name in data else p.name) for p in site.plates)
+
+
+def class_count(categorical: Any) -> int:
+    parameters = vars(categorical)
+    return int(parameters["logits" if "logits" in parameters else "probs"].shape[-1])
 
 
 def _unit_states(site: Site) -> np.ndarray:
-    family, parameters = type(site.base).__name__, vars(site.base)
+    family = type(site.base).__name__
     if "_scan_current_index" not in site.infer:
         if family.startswith("Bernoulli"):
             return np.arange(2)
         if family.startswith("Categorical"):
-            return np.arange(parameters["logits" if "logits" in parameters else "probs"].shape[-1])
+            return np.arange(class_count(site.base))
         if family == "OneHotCategorical":
             return np.eye(site.shape[-1])
     raise ProgramError(
@@ -65,7 +71,12 @@ def find_marked(run: Run, plate: frozenset[str]) -> tuple[Marked, ...]:
         states = joint.reshape(-1, *unit_shape, *single.shape[1:])
         marked.append(
             Marked(
-                site.name, site.name in guide, dims_of(site), states, len(single), site.value.dtype
+                site.name,
+                site.name in guide,
+                dims_of(site, plate),
+                states,
+                len(single),
+                site.value.dtype,
             )
         )
     return tuple(marked)
@@ -82,7 +93,7 @@ def _check_structure(run: Run, sites: list[Site], plate: frozenset[str]) -> None
                 other.subsampling(plate) != 1 for other in everywhere
             ),
             "it has an axis that is neither a plate nor under to_event": any(
-                size != 1 and -1 - axis not in dims_of(site)
+                size != 1 and -1 - axis not in {p.dim for p in site.plates}
                 for axis, size in enumerate(reversed(site.distribution.batch_shape))
             ),
             "the guide goes on to sample a site with no reparameterization": any(
@@ -91,7 +102,7 @@ def _check_structure(run: Run, sites: list[Site], plate: frozenset[str]) -> None
         }
         if outer is not None:
             faults[f"its plates are not nested in those of {outer.name!r}"] = not (
-                dims_of(outer) <= dims_of(site)
+                dims_of(outer, plate) <= dims_of(site, plate)
             )
             faults[f"the guide has it but lacks {outer.name!r}, further out"] = (
                 site.name in guide and outer.name not in guide
@@ -122,6 +133,7 @@ class Grid:
     """One particle's run at every joint state of the marked sites."""
 
     ppl: Backend
+    plate: frozenset[str]
     marked: tuple[Marked, ...]
     run: Run
     """For shapes and types alone."""
@@ -136,7 +148,7 @@ class Grid:
         """Unfold the states of an array shaped like a site's log-density, perhaps with units."""
         padding = (1,) * (self.depth - site.log_density.ndim)
         shape = (*(len(mark.states) for mark in self.marked), *padding, *stacked.shape[1:])
-        return Term(dims_of(site), self.ppl.xp.reshape(stacked, shape))
+        return Term(dims_of(site, self.plate), self.ppl.xp.reshape(stacked, shape))
 
     def eliminate(
         self, terms: Sequence[Term], axes: Sequence[int]
@@ -145,7 +157,7 @@ class Grid:
         xp, conditionals, rest = self.ppl.xp, {}, list(terms)
         for axis in sorted(axes, reverse=True):
             dims = self.marked[axis].dims
-            others = tuple(dim for dim in range(-self.depth, 0) if dim not in dims)
+            others = tuple(dim for dim in range(-self.depth, 0) if dim not in dict(dims))
             inside = [term.array for term in rest if dims <= term.dims]
             joint = sum(xp.sum(x, axis=others, keepdims=True) if others else x for x in inside)
             marginal = logsumexp(self.ppl, joint, axis)
@@ -211,7 +223,7 @@ def run_states(
         return collect(runs[0])
 
     arrays = programs.ppl.vectorize(at, values, len(numbers[marked[0].name]), "same")
-    return Grid(programs.ppl, marked, runs[0], arrays)
+    return Grid(programs.ppl, programs.plate, marked, runs[0], arrays)
 
 
 def complete_run(programs: Programs, batch: Batch, given: Arrays, **how: Any) -> Run:

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from array_api_compat import device
 
 from ppl_vae.backends import Array, Arrays, Batch
 from ppl_vae.backends.site import Site
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.programs import Programs
-from ppl_vae.data import signature_of
+from ppl_vae.data import perturbed, signature_of
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,11 @@ class Feed:
         """The argument, from the sites' values with the examples first."""
         parts = [xp.reshape(observed[name], (len(observed[name]), -1)) for name in self.sites]
         flat = parts[0] if len(parts) == 1 else xp.concat(parts, axis=1)
-        flat = flat if self.order is None else flat[:, self.order]
+        flat = (
+            flat
+            if self.order is None
+            else xp.take(flat, xp.asarray(self.order, device=device(flat)), axis=1)
+        )
         return xp.reshape(flat, (len(flat), *self.shape))
 
 
@@ -71,13 +76,6 @@ def _free_run(programs: Programs, batch: Batch) -> dict[str, Arrays]:
     }
 
 
-def perturbed(array: np.ndarray) -> np.ndarray:
-    """Different in every entry, and still valid as an index, a count or a probability."""
-    if array.dtype.kind == "f" and not np.array_equal(array, array.round()):
-        return (array * np.random.default_rng(0).uniform(0.3, 0.7, array.shape)).astype(array.dtype)
-    return (array == 0).astype(array.dtype)
-
-
 def _differ(first: Any, second: Any) -> bool:
     return not np.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True)
 
@@ -90,26 +88,26 @@ def find_feeds(data: Admitted) -> Feeds:
         return data.runtime.place((*batch[:index], array, *batch[index + 1 :]))
 
     def whole(index: int, names: tuple[str, ...]) -> Feed | None:
-        # Number the entries, and see which numbers come out; two numberings must agree.
-        shape, size, rows = batch[index].shape, batch[index][0].size, len(batch[index])
-        dtype = np.float32 if batch[index].dtype.kind == "f" else np.int64
-        numberings = [np.arange(rows * size), np.random.default_rng(0).permutation(rows * size)]
-        flat = []
-        for numbers in numberings:
-            try:
-                seen = observe(0, swapped(index, numbers.astype(dtype).reshape(shape)))
-            except (IndexError, RuntimeError, TypeError):  # the model computes with the argument
-                return None
-            if any(len(seen[name]) != rows for name in names):
-                return None
-            flat.append(np.concatenate([seen[name].reshape(rows, -1) for name in names], axis=1))
-        order = np.argsort(flat[0][0], kind="stable")
-        if len(order) != size or any(
-            (found[:, order].ravel() != numbers).any()
-            for found, numbers in zip(flat, numberings, strict=True)
-        ):
+        # Spell each entry's position in bits, which any argument may hold, and read them back.
+        real = batch[index]
+        rows, size = len(real), real[0].size
+        if any(len(observed[name]) != rows for name in names):
             return None
-        return Feed(names, None if (order == np.arange(size)).all() else order, shape[1:])
+        positions: Any = 0
+        for bit in range(max(1, (size - 1).bit_length())):
+            bits = np.broadcast_to((np.arange(size) >> bit & 1).reshape(real.shape[1:]), real.shape)
+            seen = observe(0, swapped(index, bits.astype(real.dtype)))
+            positions += np.concatenate([seen[name][0].ravel() for name in names]) * 2.0**bit
+        order = np.argsort(positions, kind="stable")
+        if not np.array_equal(np.sort(positions), np.arange(size)):
+            return None
+        feed = Feed(names, None if (order == np.arange(size)).all() else order, real.shape[1:])
+        noise = np.random.default_rng(0).integers(2, size=real.shape).astype(real.dtype)
+        for trial in (real, perturbed(real), noise):
+            known = np.isfinite(trial)
+            if _differ(feed.assemble(np, observe(0, swapped(index, trial)))[known], trial[known]):
+                return None
+        return feed
 
     feeds = Feeds({}, {}, {}, set())
     observed, dreamed = observe(0, data.runtime.place(batch)), dream(0, data.runtime.place(batch))
@@ -117,9 +115,11 @@ def find_feeds(data: Admitted) -> Feeds:
         other = swapped(index, perturbed(array))
         seen = observe(0, other)
         names = tuple(name for name in data.layout.observed if _differ(observed[name], seen[name]))
+        # Scaling keeps every sign, so also try the rows in another order.
+        runs = [dream(0, other), dream(0, swapped(index, np.roll(array, 1, axis=0)))]
         moved = {
-            part: [name for name in arrays if any(map(_differ, arrays[name], dreamed[part][name]))]
-            for part, arrays in dream(0, other).items()
+            part: [n for n in sites if any(any(map(_differ, sites[n], r[part][n])) for r in runs)]
+            for part, sites in dreamed.items()
         }
         if not names:
             if moved["guide"] and not (moved["model"] or moved["draws"]):

@@ -25,8 +25,8 @@ class Marked(NamedTuple):
 
     name: str
     in_guide: bool
-    dims: frozenset[int]
-    """The axes of its plates."""
+    dims: frozenset[tuple[int, str]]
+    """The axis and the name of each of its plates."""
     states: np.ndarray
     """All values of one position."""
     per_unit: int
@@ -95,4 +95,4 @@ class Programs:
         return replace(self, weights=moved)
 
     def constant(self, array: np.ndarray, dtype: Any) -> Array:
-        return self.ppl.xp.astype(self.ppl.asarray(array, self.store.device), dtype)
+        return self.ppl.xp.astype(self.store.place(array), dtype)

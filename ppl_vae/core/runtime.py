@@ -92,6 +92,10 @@ class Runtime:
             self.cache[key] = build()
         return self.cache[key]
 
+    def pair(self, role: str) -> tuple[Program, Program]:
+        """The role "held out" is the training programs in evaluation mode."""
+        return self.pairs.get("training" if role == "held out" else role, self.pairs["full"])
+
     def programs(
         self,
         role: str,
@@ -101,7 +105,7 @@ class Runtime:
         plate: frozenset[str] = frozenset(),
         marked: tuple[Marked, ...] = (),
     ) -> Programs:
-        model, guide = (functools.partial(p, **self.kwargs[training]) for p in self.pairs[role])
+        model, guide = (functools.partial(p, **self.kwargs[training]) for p in self.pair(role))
         return Programs(
             self.ppl,
             self.store,
@@ -122,7 +126,7 @@ class Runtime:
         seen = python_state(self.sources, arrays=True), self.store.device
         if seen != self.cached_for:
             self.cache.clear()
-        role = role if role in self.pairs else "full"
+        role = "full" if role == "bound" and role not in self.pairs else role
         key = ("layout", role, signature_of(columns))
         intake, layout = self.cached(key, lambda: self.inspect(columns, role))
         if seen != self.cached_for:
@@ -150,7 +154,8 @@ class Runtime:
             self.discover(hosts[0])
             runs = [self.sketch(role, host) for host in hosts]
         self.signature = self.signature or signature_of(columns)
-        for name in self.training_only - {name for trace in runs[0] for name in trace.sites}:
+        sites = {name for trace in runs[0] for name in trace.sites}
+        for name in self.training_only - sites if role == "training" else ():
             raise ProgramError(f"training_only names {name!r}, and the programs have no such site.")
         return read_layout(*runs)
 
@@ -175,7 +180,7 @@ class Runtime:
         return self.ppl.sketch(run, store.device, store.weights, store.buffers, self.place(host))
 
     def place(self, arrays: Columns) -> Batch:
-        return tuple(self.ppl.asarray(array, self.store.device) for array in arrays)
+        return tuple(map(self.store.place, arrays))
 
 
 @contextmanager
@@ -191,6 +196,11 @@ def explained(batch: Columns) -> Iterator[None]:
                 f"Site {site[0]!r} has batch shape {tuple(site[1].batch_shape)}, which does not "
                 f"fit its plates on a batch of {len(batch[0])} examples. Add a forgotten "
                 ".to_event(...), size the data plate by y.shape[0], and check the data's shape."
+            ) from error
+        if "same device" in str(error):
+            raise ProgramError(
+                f"The programs hold a tensor that did not move with their weights: {error}\n"
+                "Make it a module's buffer or create it inside the program, or pass device='cpu'."
             ) from error
         given = ", ".join(f"{x.dtype} {x.shape}" for x in batch)
         raise ProgramError(

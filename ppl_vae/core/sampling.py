@@ -11,7 +11,7 @@ from ppl_vae.backends import Arrays, Batch
 from ppl_vae.backends.protocol import Program
 from ppl_vae.backends.site import Site, Trace
 from ppl_vae.core.admitted import Admitted
-from ppl_vae.core.enumeration import complete_run
+from ppl_vae.core.enumeration import class_count, complete_run
 from ppl_vae.core.feeds import feeds_of, rows_first
 from ppl_vae.core.programs import Programs
 from ppl_vae.core.runtime import derive_seed
@@ -148,8 +148,13 @@ def read_latents(data: Admitted, latents: Any) -> dict[str, np.ndarray]:
                 f"Latent {name!r} needs finite values of shape {('examples', *shape)}, and has "
                 f"shape {array.shape}."
             )
-        whole = "int" in str(sites[name].value.dtype)
-        arrays[name] = array.astype(np.int64 if whole else np.float64)
+        base = sites[name].base
+        if type(base).__name__.startswith("Categorical"):
+            if not np.isin(array, np.arange(class_count(base))).all():
+                raise DataError(f"Latent {name!r} takes the classes 0 to {class_count(base) - 1}.")
+            arrays[name] = array.astype(np.int64)
+        else:
+            arrays[name] = array.astype(np.float64)
     if len({len(array) for array in arrays.values()}) != 1:
         raise DataError("Pass at least one latent, and the same number of examples for each.")
     return arrays

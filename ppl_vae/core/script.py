@@ -95,7 +95,7 @@ class Script:
             self.data = Admitted(runtime, "full", columns, Intake(), guess_layout(run, rows))
             if all(x is not None for x in known.values()):
                 self.data.check_whole_batch()
-            self.data.check_locality(training=True)
+            self.data.check_locality()
 
     def of_batch(self, program: Program) -> Program:
         def called(*batch: Any) -> Any:

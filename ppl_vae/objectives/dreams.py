@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ppl_vae.backends import Arrays, Batch
+from ppl_vae.backends import Array, Arrays, Batch
 from ppl_vae.backends.site import Site, pad_right
 from ppl_vae.core.admitted import Admitted
-from ppl_vae.core.feeds import Feeds, feeds_of, observed_values, perturbed, rows_first
+from ppl_vae.core.feeds import Feed, Feeds, feeds_of, observed_values, rows_first
 from ppl_vae.core.programs import Programs
+from ppl_vae.data import perturbed
 from ppl_vae.errors import ProgramError
 
 ToArguments = Callable[..., Any]
@@ -28,6 +29,7 @@ NO_DREAMS = "or train the encoder on real data alone, by pv.EMVAE(particles=10, 
 class Dreamer:
     feeds: Feeds
     to_arguments: ToArguments | None
+    discrete: frozenset[str]
 
     def dream(self, programs: Programs, batch: Batch) -> tuple[Batch, Arrays]:
         """Arguments and latents for each row. Conditioning and masked entries stay real."""
@@ -52,9 +54,19 @@ class Dreamer:
             return mapped if isinstance(mapped, tuple) else (mapped,)
         whole = self.feeds.whole
         return tuple(
-            xp.astype(whole[i].assemble(xp, observed), real.dtype) if i in whole else real
+            self.typed(xp, whole[i], observed, real) if i in whole else real
             for i, real in enumerate(batch)
         )
+
+    def typed(self, xp: Any, feed: Feed, observed: Arrays, real: Array) -> Array:
+        """In the real argument's dtype, unless that cannot hold a draw."""
+        dreamed = feed.assemble(xp, observed)
+        if xp.isdtype(real.dtype, "real floating"):
+            return xp.astype(dreamed, real.dtype)
+        if not self.discrete.issuperset(feed.sites):
+            return dreamed
+        narrow = real.dtype in (xp.uint8, xp.int8, xp.int16)
+        return xp.astype(dreamed, xp.int32 if narrow else real.dtype)
 
 
 def _behind_mask(xp: Any, drawn: Site, real: Site) -> Site:
@@ -81,7 +93,9 @@ def make_dreamer(data: Admitted, to_arguments: ToArguments | None) -> Dreamer:
             "obs=, as teacher forcing or a size factor does. Use the value that the sample "
             f"statement returns, pass what is read as an argument of its own, {NO_DREAMS}."
         )
-    dreamer = Dreamer(feeds, to_arguments)
+    dreamer = Dreamer(
+        feeds, to_arguments, frozenset(n for n, s in layout.observed.items() if s.discrete)
+    )
     if to_arguments:
         _check_mapping(data, dreamer)
         return dreamer

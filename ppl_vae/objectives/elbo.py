@@ -55,6 +55,8 @@ class ELBO(Objective):
                 f"{last / self.warmup:.0%} of beta. Shorten it, or train longer.",
                 stacklevel=3,
             )
+        if self.path_derivative:
+            data.require_replay("path_derivative=")
         return self
 
     def loss_and_table(

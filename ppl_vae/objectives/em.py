@@ -80,6 +80,7 @@ class EMVAE(Objective):
 
     def prepared(self, data: Admitted, steps: int | None, batch_size: int) -> Objective:
         data.layout.require_per_example("pv.EMVAE")
+        data.require_replay("pv.EMVAE")
         if isinstance(self.phases, tuple):
             require_counter("Alternating", steps, "Use two SVIs, with phases='M' and phases='E'")
         owners, trains_encoder = data.ownership(tuple(self.encoder_owns)), "encoder" in self.sides

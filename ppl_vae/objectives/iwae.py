@@ -42,8 +42,10 @@ class IWAE(Objective):
             site.training_only or (site.reparameterized and has_fixed_support(site))
             for site in guide.scored.values()
         )
-        plain = data.layout.marked or guide.of_kind("factor") or data.ownership().noisy
-        return replace(self, doubly=smooth and bool(guide.scored) and not plain)
+        plain = data.layout.marked or guide.of_kind("factor") or data.unreplayable()
+        return replace(
+            self, doubly=smooth and bool(guide.scored) and not (plain or data.ownership().noisy)
+        )
 
     def loss_and_table(
         self, programs: Programs, batch: Batch, context: Context

@@ -81,7 +81,7 @@ def fit(
     if simulated:
         data = _stand_in(vae, objective, batch_size)
     train = vae.initialize(data).to(device).runtime.admit(data, "training")
-    held_out = None if validation is None else runtime.admit(validation, "training")
+    held_out = None if validation is None else runtime.admit(validation, "held out")
     for part, scoring in ((train, False), (held_out, True)):
         if part:
             if scoring or not simulated:

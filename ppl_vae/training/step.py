@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from array_api_compat import array_namespace
+
 from ppl_vae.backends import Array, Arrays, Batch
 from ppl_vae.backends.protocol import Gradient, Loss, Optimizer, State, Step
 from ppl_vae.core.admitted import Admitted
@@ -17,7 +19,7 @@ def make_loss(data: Admitted, objective: Objective, batch_size: int) -> Loss:
     def loss(
         weights: Arrays, buffers: Arrays, batch: Batch, row_mask: Array, counter: Array
     ) -> Any:
-        batch = data.intake.prepare(ppl.xp, batch, ppl.uniform)
+        batch = data.intake.prepare(ppl.xp, batch, ppl.uniform, data.runtime.store.float_dtype)
         share = ppl.xp.mean(row_mask)
         context = Context(row_mask, scaling.outside * share, counter)
         programs = data.programs(weights, buffers, training=True)
@@ -77,7 +79,9 @@ def make_step(
         if average is not None:
             # The mean of this run's weights with exponential weights that sum to 1.
             share = (1 - average) / (1 - average ** (counter - first_step))
-            averages = {name: x + share * (weights[name] - x) for name, x in state.averages.items()}
+            for name, old in state.averages.items():
+                new = old + share * (weights[name] - old)
+                averages[name] = array_namespace(new).astype(new, old.dtype)
         return State(weights, buffers, optimizers, averages, counter, state.seed), metrics
 
     return step

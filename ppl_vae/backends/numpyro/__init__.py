@@ -13,7 +13,7 @@ from ppl_vae.backends.numpyro.engine import NumPyroEngine
 from ppl_vae.backends.numpyro.optimizers import make_optimizer
 from ppl_vae.backends.numpyro.store import NumPyroStore
 from ppl_vae.backends.protocol import Array, Backend
-from ppl_vae.backends.site import PENALTY
+from ppl_vae.backends.site import PENALTY, refuse_outer_handler
 
 
 class NumPyroBackend:
@@ -71,6 +71,8 @@ class NumPyroBackend:
         return transforms.outside_trace()
 
     def in_script(self, key: Any) -> Any:
+        for handler in numpyro.primitives._PYRO_STACK:
+            refuse_outer_handler(handler)
         return transforms.seeded(key)
 
     def uniform(self, like: Array) -> Array:

@@ -74,10 +74,10 @@ class _Collect(Messenger):
 
 
 class NumPyroStore:
-    stale = False  # a script passes its weights on each call
-
     def __init__(self, programs: tuple[Program, ...], origin: Origin) -> None:
-        self.in_script = origin == "script"
+        self.programs = programs
+        self.in_script, self.origin = origin == "script", origin
+        self.float_dtype: Any = jnp.result_type(float)
         self.device = jax.devices()[0]
         self.weights: Arrays = {}
         self.buffers: Arrays = {}
@@ -88,6 +88,14 @@ class NumPyroStore:
         self.found: dict[str, dict[str, Any]] | None = None
         self.discovered = self.complete = self.assigned = False
         self.flags = [] if self.in_script else modules.mode_flags(programs)
+        self.modes = self.read_modes()
+
+    def read_modes(self) -> list[bool]:
+        return [getattr(*flag) for flag in modules.mode_flags(self.programs)]
+
+    @property
+    def stale(self) -> bool:
+        return self.read_modes() != self.modes
 
     @property
     def untouched(self) -> bool:
@@ -97,9 +105,12 @@ class NumPyroStore:
         found: dict[str, dict[str, Any]] = {}
         try:
             self.found = found
-            sketch(run_all, self.device)  # enough when initial values are constants, and far faster
+            # A family's initial values are often constants, and a sketch is far faster than a run.
+            # Users' programs may keep what they see, as autoguides do, and must see no tracer.
+            if self.origin == "family":
+                sketch(run_all, self.device)
             starts = [(msg["value"], msg["kwargs"].get("constraint")) for msg in found.values()]
-            if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(starts)):
+            if not found or any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(starts)):
                 found.clear()
                 with seeded(jax.random.key(seed)):
                     run_all()
@@ -243,7 +254,10 @@ class NumPyroStore:
     def take(self, params: Mapping[str, Any]) -> tuple[Arrays, Arrays]:
         arrays: Arrays = {}
         for name, tree in (self.param_trees | self.state_trees).items():
-            arrays |= tree.flatten(params[name]) if name in params else {}
+            if name in params:
+                arrays |= tree.flatten(params[name])
+            elif name in self.param_trees:
+                raise ProgramError(f"The parameters lack {name!r}. Pass a value for each of them.")
         return (
             {name: arrays.get(name, x) for name, x in self.weights.items()},
             {name: arrays.get(name, x) for name, x in self.buffers.items()},

@@ -15,7 +15,7 @@ from ppl_vae.backends.pyro import kernels, sites, stock, transforms
 from ppl_vae.backends.pyro.engine import PyroEngine
 from ppl_vae.backends.pyro.optimizers import make_optimizer
 from ppl_vae.backends.pyro.store import PyroStore
-from ppl_vae.backends.site import PENALTY
+from ppl_vae.backends.site import PENALTY, refuse_outer_handler
 
 
 class PyroBackend:
@@ -40,7 +40,7 @@ class PyroBackend:
     stock_elbo = staticmethod(stock.describe)
 
     def param(self, name: str, init: np.ndarray) -> Array:
-        return pyro.param(name, lambda: torch.tensor(init))
+        return pyro.param(name, lambda: self.asarray(init, None).clone())
 
     def module(self, name: str, net: Any) -> Any:
         if hasattr(net, "bind_weights"):
@@ -60,10 +60,7 @@ class PyroBackend:
         return pyro.poutine.mask(mask=mask)
 
     def asarray(self, array: Any, device: Any) -> Array:
-        if isinstance(array, np.ndarray) and not (array.flags.writeable and array.flags.carray):
-            array = np.array(array, order="C")
-        tensor = torch.as_tensor(array, device=device)
-        return tensor.to(torch.get_default_dtype()) if tensor.is_floating_point() else tensor
+        return transforms.as_tensor(array, device, torch.get_default_dtype())
 
     def to_numpy(self, tree: Any) -> Any:
         return tree_map_only(torch.Tensor, lambda x: x.numpy(force=True).copy(), tree)
@@ -87,6 +84,8 @@ class PyroBackend:
         return torch.inference_mode(False)
 
     def in_script(self, key: Any) -> Any:
+        for handler in pyro.poutine.runtime._PYRO_STACK:
+            refuse_outer_handler(handler)
         return pyro.validation_enabled(False)
 
     def sketch(self, fn: Callable[..., Any], device: Any, *arrays: Any) -> Any:

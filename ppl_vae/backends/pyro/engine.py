@@ -1,5 +1,6 @@
 """The training loop on torch: a traced step, replayed as a CUDA graph on a GPU."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -19,8 +20,9 @@ from ppl_vae.backends.protocol import (
     Step,
 )
 from ppl_vae.backends.pyro.optimizers import Native
-from ppl_vae.backends.pyro.traced import Traced
+from ppl_vae.backends.pyro.traced import Traced, first_difference
 from ppl_vae.backends.pyro.transforms import isolated, reseed
+from ppl_vae.errors import EagerWarning
 
 
 def _gradient_of(loss: Loss) -> Gradient:
@@ -113,12 +115,23 @@ class PyroEngine:
         self.with_inputs(self.gradient.trace, (rows + 1) % len(self.data[0]), row_mask, rates)
         self.with_inputs(self.gradient.confirm, rows, row_mask, rates)
         if self.gradient.graph and self.device.type == "cuda" and not self.native_optimizers():
-            saved = self.snapshot()
+            saved, inputs = self.snapshot(), (rows, row_mask, rates)
+
+            def metrics_of(step: Callable[..., Tensor]) -> Tensor:
+                self.restore(saved)
+                reseed(self.device, self.state.seed)
+                return step(*inputs)
+
             try:
-                self.capture(rows, row_mask, rates)
-            except RuntimeError:  # some kernels read the host; the traced graph still serves
-                self.cuda_graph = None
+                self.capture(*inputs)
+                differ = first_difference([metrics_of(self.replay)], [metrics_of(self.advance)])
+                fault = differ and "its replay gives another loss"
+            except RuntimeError as error:  # some kernels read the host
+                fault = str(error).partition("\n")[0]
             self.restore(saved)
+            if fault:
+                self.cuda_graph = None
+                warnings.warn(f"Running without a CUDA graph: {fault}.", EagerWarning, stacklevel=2)
 
     def capture(self, *inputs: Tensor) -> None:
         self.inputs = [x.clone() for x in inputs]

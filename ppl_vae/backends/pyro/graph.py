@@ -60,6 +60,24 @@ def merge_repeats(module: GraphModule) -> GraphModule:
     return module
 
 
+def fold_copies(module: GraphModule) -> GraphModule:
+    """Move literal tensors to their device once: a CUDA graph cannot copy from the host."""
+    literals: dict[Node, Tensor] = {}
+    for node in list(module.graph.nodes):
+        source: Any = node.args[0] if node.args else None
+        if node.target is aten.lift_fresh_copy.default and source.op == "get_attr":
+            literals[node] = getattr(module, source.target)
+        elif node.target is aten._to_copy.default and source in literals:
+            if any(map(_written, source.users)):
+                continue
+            literals[node] = node.target(literals[source], **node.kwargs)
+            module.register_buffer(f"_folded_{node.name}", literals[node])
+            with module.graph.inserting_before(node):
+                folded = module.graph.get_attr(f"_folded_{node.name}")
+            node.target, node.args, node.kwargs = aten.clone.default, (folded,), {}
+    return module
+
+
 def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(left, _dense(right).T, bias, "none", [], "")
 

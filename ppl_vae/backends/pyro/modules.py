@@ -50,6 +50,16 @@ def add_reachable(programs: Iterable[Any], found: dict[Module, str]) -> None:
             _add(thing, path, found)
 
 
+def condition(programs: Iterable[Any]) -> list[Any]:
+    """Which modules the programs see, in which mode, and with which weights trainable."""
+    roots = (thing for _, thing in reachable(programs, Module) if isinstance(thing, Module))
+    return [
+        (module, module.training, [(id(x), x.requires_grad) for x in module.parameters(False)])
+        for root in roots
+        for module in root.modules()
+    ]
+
+
 def adding_called(found: dict[Module, str]) -> AbstractContextManager[Any]:
     """Add every module that is called in the block to `found`."""
     return torch.nn.modules.module.register_module_forward_pre_hook(

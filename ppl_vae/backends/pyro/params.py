@@ -63,6 +63,13 @@ class Params:
         self.by_name: dict[str, Param] = {}
         self.pending: dict[str, Any] = {}
         self.used: dict[str, None] = {}
+        # The user may clear Pyro's store, or train something else in it, before the first run.
+        store = pyro.get_param_store()
+        self.at_wrapping = {
+            name: Param(tensor, store._constraints[name])
+            for name, tensor in store.named_parameters()
+            if origin == "user" and id(tensor) not in _published
+        }
 
     def name_of(self, site: str, param: Param, outer: dict[str, Any]) -> str:
         """Adopt a module's tensor. Two tensors under one site name both get a name."""
@@ -72,22 +79,27 @@ class Params:
         for name, other in self.by_name.items():
             if other.tensor is param.tensor:
                 return name
-        if site in outer["params"] and _asked_to_update_module():
-            param.tensor.data.copy_(outer["params"][site])
+        if (trained := self.trained(site, outer)) and _asked_to_update_module():
+            param.tensor.data.copy_(trained.tensor)
         name, count = site, 1
         while name in self.by_name and isinstance(self.by_name[name].tensor, Parameter):
             count += 1
             name = f"{site}#{count}"
         return self.adopt(name, param)
 
+    def trained(self, site: str, outer: dict[str, Any]) -> Param | None:
+        if site in self.at_wrapping or site not in outer["params"]:
+            return self.at_wrapping.get(site)
+        return Param(outer["params"][site], outer["constraints"][site])
+
     def create(self, site: str, init: Any, constraint: Any, outer: dict[str, Any]) -> str:
-        trained = outer["params"].get(site)
-        if trained is not None and self.origin == "script":
-            return self.adopt(site, Param(trained, outer["constraints"][site]))
-        if trained is not None and (
-            init is None or (self.origin == "user" and id(trained) not in _published)
+        trained = self.trained(site, outer)
+        if trained and self.origin == "script":
+            return self.adopt(site, trained)
+        if trained and (
+            init is None or (self.origin == "user" and id(trained.tensor) not in _published)
         ):
-            tensor, constraint = trained, outer["constraints"][site]
+            tensor, constraint = trained
         elif init is None:
             raise ProgramError(f"pyro.param({site!r}) has no value yet. Give it an initial one.")
         else:

@@ -11,7 +11,7 @@ from pyro.distributions.torch_distribution import ExpandedDistribution, MaskedDi
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.nn.functional import logsigmoid, softplus
+from torch.nn.functional import softplus
 from torch.overrides import TorchFunctionMode
 
 from ppl_vae.backends.protocol import Arrays, Intervention
@@ -125,9 +125,10 @@ def rescore(site: Site, value: Tensor) -> Site:
         if not (x.is_floating_point() or isinstance(base, torch.distributions.Categorical)):
             x = x.to(torch.get_default_dtype())
         if type(base) is dist.Bernoulli:  # under vmap, torch's own takes a dozen passes
-            if site.kind == "observed":
-                return logsigmoid((2 * x - 1) * base.logits)
             return x * base.logits - softplus(base.logits)
+        if isinstance(base, torch.distributions.Categorical):  # a bad index would kill a GPU
+            inside = x.clamp(0, base.logits.shape[-1] - 1)
+            return torch.where(inside == x, base.log_prob(inside), -torch.inf)
         return base.log_prob(x)
 
     def feasible(x: Tensor) -> Tensor:
@@ -150,4 +151,5 @@ def point_estimate(distribution: Any) -> Tensor:
     base = base_of(distribution, WRAPPERS)
     categorical = isinstance(base, torch.distributions.Categorical)
     value = base.logits.argmax(-1) if categorical else base.mean
+    value = base.mode if isinstance(base, torch.distributions.OneHotCategorical) else value
     return value.expand(distribution.shape())

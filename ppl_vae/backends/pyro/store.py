@@ -16,7 +16,7 @@ from ppl_vae.backends.protocol import Arrays, Intervention, Origin, Program, Wei
 from ppl_vae.backends.pyro import modules, stock
 from ppl_vae.backends.pyro.params import Param, Params
 from ppl_vae.backends.pyro.sites import Recorder, rescore
-from ppl_vae.backends.pyro.transforms import autograd_leaves, isolated
+from ppl_vae.backends.pyro.transforms import as_tensor, autograd_leaves, isolated
 from ppl_vae.backends.reachable import switched
 from ppl_vae.backends.site import Trace, refuse_unknown
 from ppl_vae.errors import ProgramError
@@ -31,6 +31,8 @@ class PyroStore:
         self.sites = Params(origin)
         self.in_script = origin == "script"
         self.in_global_store: Arrays = {}
+        self.condition: list[Any] = []
+        self.float_dtype: Any = torch.get_default_dtype()
         self.modules: dict[Module, str] = {}
         self.slots: dict[str, modules.Slot] = {}
         self.unregistered: Arrays = {}
@@ -52,7 +54,9 @@ class PyroStore:
 
     def discover(self, run_all: Callable[[], list[Trace]], seed: int) -> None:
         modules.add_reachable(self.programs, self.modules)
-        self.device = next((x.device for m in self.modules for x in m.parameters()), self.device)
+        for weight in [x for x in self.module_weights() if x.is_floating_point()][:1]:
+            self.device = weight.device
+            self.float_dtype = torch.promote_types(weight.dtype, torch.float32)
         with isolated(self.device, seed), torch.enable_grad():
             with modules.adding_called(self.modules):
                 run_all()  # lazy modules and autoguides settle in their first run
@@ -66,6 +70,7 @@ class PyroStore:
         self.sites.by_name = {name: self.sites.by_name[name] for name in self.sites.used}
         self.name_buffers()
         if self.in_script:
+            self.condition = modules.condition(self.programs)
             self.sites.publish()
             self.in_global_store = dict(pyro.get_param_store().named_parameters())
             self.sites.by_name |= {name: Param(x, constraints.real) for name, x in loose.items()}
@@ -178,6 +183,9 @@ class PyroStore:
 
         return exposed
 
+    def place(self, array: Any) -> Tensor:
+        return as_tensor(array, self.device, self.float_dtype)
+
     def assign(self, arrays: Arrays) -> None:
         targets = self.weights | self.buffers | self.constants
         for name, array in arrays.items():
@@ -205,12 +213,16 @@ class PyroStore:
     @property
     def stale(self) -> bool:
         now, before = pyro.get_param_store()._params, self.in_global_store
-        return any(now.get(name) is not before.get(name) for name in self.sites.by_name) or any(
-            x.device != self.device for x in self.weights.values()
+        return (
+            any(now.get(name) is not before.get(name) for name in self.sites.by_name)
+            or any(x.device != self.device for x in self.weights.values())
+            or modules.condition(self.programs) != self.condition
         )
 
     def follow(self, array: Tensor | None) -> None:
-        self.device = array.device if isinstance(array, Tensor) else self.device
+        if isinstance(array, Tensor):
+            self.device = array.device
+            self.float_dtype = array.dtype if array.dtype == torch.float64 else self.float_dtype
 
     def take(self, params: Mapping[str, Any]) -> tuple[Arrays, Arrays]:
         return self.weights, self.buffers

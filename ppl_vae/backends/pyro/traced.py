@@ -18,7 +18,7 @@ from torch.utils._pytree import (
 )
 
 from ppl_vae.backends.protocol import Program
-from ppl_vae.backends.pyro.graph import merge_repeats, with_onednn
+from ppl_vae.backends.pyro.graph import fold_copies, merge_repeats, with_onednn
 from ppl_vae.backends.pyro.transforms import generators, reseed
 from ppl_vae.backends.reachable import python_state
 from ppl_vae.errors import EagerWarning
@@ -36,13 +36,26 @@ def _host_state(programs: tuple[Program, ...]) -> list[tuple[str, object]]:
     ]
 
 
-def _agree(traced: Tensor, eager: Tensor) -> bool:
-    if traced.shape != eager.shape:
-        return False
-    if not eager.is_floating_point() or eager.numel() == 0:
-        return torch.equal(traced, eager)
-    room = TOLERANCE[eager.device.type] * eager.nan_to_num(0, 0, 0).abs().max().item()
-    return torch.allclose(traced, eager, rtol=0, atol=room, equal_nan=True)
+def _size(x: Tensor) -> float:
+    return x.nan_to_num(0, 0, 0).abs().max().item() if x.is_floating_point() and x.numel() else 0
+
+
+def first_difference(ours: Any, reference: Any) -> str | None:
+    """The name of the first tensor on which two results disagree."""
+    pairs = [tree_leaves_with_path(result) for result in (ours, reference)]
+    if [path for path, _ in pairs[0]] != [path for path, _ in pairs[1]]:
+        return "which sites there are"
+    largest: dict[Any, float] = {}
+    for path, x in pairs[1]:
+        largest[path[:-1]] = max(largest.get(path[:-1], 0), _size(x))
+    for (path, x), (_, y) in zip(*pairs, strict=True):
+        # Some gradients, such as a bias's before BatchNorm, are nothing but rounding.
+        room = (
+            TOLERANCE[y.device.type] * max(_size(y), 0.01 * largest[path[:-1]]) if _size(y) else 0
+        )
+        if x.shape != y.shape or not torch.allclose(x, y, rtol=0, atol=room, equal_nan=True):
+            return keystr(path[-1:])
+    return None
 
 
 class Traced:
@@ -72,7 +85,7 @@ class Traced:
 
         before = _host_state(self.programs)
         try:
-            graph = merge_repeats(make_fx(flat)(*leaves))
+            graph = merge_repeats(fold_copies(make_fx(flat)(*leaves)))
         except Exception as error:
             self.fn(*inputs)  # an error of the program's own is raised as it is
             return self.give_up(f"it cannot be traced ({_first_sentence(error)})")
@@ -87,24 +100,19 @@ class Traced:
             return True
         seed = generators(self.device)[-1].initial_seed()
         reseed(self.device, seed)
-        eager = tree_leaves_with_path(self.fn(*inputs))
+        eager = self.fn(*inputs)
         reseed(self.device, seed)
         try:
-            traced = tree_leaves_with_path(self.replay(self.graph, inputs))
+            where = first_difference(self.replay(self.graph, inputs), eager)
         except Exception as error:
             self.give_up(f"its trace does not run ({_first_sentence(error)})")
             return False
-        if [path for path, _ in eager] != [path for path, _ in traced]:
-            self.give_up("its sites change from run to run")
-            return False
-        for (path, ours), (_, theirs) in zip(traced, eager, strict=True):
-            if not _agree(ours, theirs.detach()):
-                self.give_up(
-                    f"its trace and a plain run disagree on {keystr(path[-1:])}, so it reads "
-                    "something that changes outside torch"
-                )
-                return False
-        return True
+        if where:
+            self.give_up(
+                f"its trace and a plain run disagree on {where}, so it reads something that "
+                "changes outside torch"
+            )
+        return where is None
 
     def give_up(self, reason: str) -> None:
         self.graph, self.why_eager = None, reason

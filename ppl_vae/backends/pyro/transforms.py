@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import pyro
 import torch
 from torch import Tensor
@@ -11,6 +12,13 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ppl_vae.backends.protocol import Arrays, Usage
 from ppl_vae.backends.reachable import switched
+
+
+def as_tensor(array: Any, device: Any, float_dtype: torch.dtype) -> Tensor:
+    if isinstance(array, np.ndarray) and not array.flags.carray:  # read-only, or strided
+        array = np.array(array, order="C")
+    tensor = torch.as_tensor(array, device=device)
+    return tensor.to(float_dtype) if tensor.is_floating_point() else tensor
 
 
 def generators(device: torch.device) -> list[torch.Generator]:
@@ -40,7 +48,11 @@ def compile(fn: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
     # TF32 convolutions are torch's default on a GPU, and too coarse for importance weights.
     exact = [
         (flags, "fp32_precision", "ieee")
-        for flags in (torch.backends.cuda.matmul, torch.backends.cudnn.conv)
+        for flags in (
+            torch.backends.cuda.matmul,
+            torch.backends.cudnn.conv,
+            torch.backends.cudnn.rnn,
+        )
         if device.type == "cuda"
     ]
 
