@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from ppl_vae.backends import Array
-from ppl_vae.errors import require_count
-from ppl_vae.likelihoods import Likelihood, Normal, get_likelihood
+from ppl_vae.errors import ProgramError, require_choice, require_count
+from ppl_vae.likelihoods import Bernoulli, Likelihood, Normal, get_likelihood
+from ppl_vae.nets.guides import FlowHead, Head, LowRankHead
 from ppl_vae.nets.heads import normal_head, standard_normal
 from ppl_vae.nets.pairs import Networks, read_sizes
+from ppl_vae.nets.priors import MixturePrior, VampPrior
 from ppl_vae.vae import VAE
 
 
@@ -22,7 +24,13 @@ class GaussianVAE(VAE):
         likelihood: "bernoulli" (the default), "normal", or an object from `ppl_vae.likelihoods`.
         network: "mlp", or "conv" for (height, width) and (height, width, channels).
         hidden: the encoder's widths or channels; the decoder mirrors them.
-        encoder: your own module, from a batch to (loc, scale).
+        encoder_hidden: other widths for the encoder alone.
+        guide: "diagonal"; "low_rank", which adds `rank` directions of covariance; or "flow",
+            which warps the noise by `flow_layers` couplings.
+        prior: "normal"; "mixture", of `components` learned Normals; or "vamp", of the encoder's
+            diagonal Normals at `components` learned inputs.
+        encoder: your own module, from a batch to (loc, scale). A low-rank guide needs a third
+            output of latent * rank values, and a flow one of max(16, latent).
         decoder: your own module, from z to logits, to means or to a distribution.
         unit_variance: the lecture's form, in which encoder and decoder have variance 1, and so
             -ELBO = |loc(y)|^2 / 2 + E|y - dec(loc(y) + eps)|^2 / 2 + (d / 2) ln 2 pi.
@@ -37,7 +45,13 @@ class GaussianVAE(VAE):
         *,
         network: str = "mlp",
         hidden: int | Sequence[int] | None = None,
+        encoder_hidden: int | Sequence[int] | None = None,
         activation: str = "silu",
+        guide: str = "diagonal",
+        rank: int = 4,
+        flow_layers: int = 4,
+        prior: str = "normal",
+        components: int = 50,
         encoder: Any = None,
         decoder: Any = None,
         unit_variance: bool = False,
@@ -49,27 +63,77 @@ class GaussianVAE(VAE):
         self.unit_variance = unit_variance
         if unit_variance and likelihood not in (None, "normal"):
             raise ValueError("unit_variance fixes the likelihood as N(., 1). Leave likelihood out.")
+        require_choice("guide", guide, ["diagonal", "low_rank", "flow"])
+        require_choice("prior", prior, ["normal", "mixture", "vamp"])
+        if unit_variance and guide != "diagonal":
+            raise ValueError("unit_variance fixes the guide as N(., I). Leave guide out.")
         networks = Networks(self.shape, network, hidden, activation, seed)
-        outputs = latent if unit_variance else 2 * latent
-        self.encoder = networks.encoder(outputs) if encoder is None else encoder
+        self.head: Head | None = None
+        if guide == "low_rank":
+            self.head = LowRankHead(latent, min(require_count("rank", rank), latent))
+        elif guide == "flow":
+            if latent < 2:
+                raise ValueError(
+                    "A coupling flow moves some units by others. It needs latent >= 2."
+                )
+            self.head = FlowHead(networks.rng, latent, require_count("flow_layers", flow_layers))
+        outputs = (latent if unit_variance else 2 * latent) + (self.head.extra if self.head else 0)
+        encoders = networks
+        if encoder_hidden is not None:
+            encoders = Networks(self.shape, network, encoder_hidden, activation, seed)
+            encoders.rng = networks.rng
+        self.encoder = encoders.encoder(outputs) if encoder is None else encoder
         self.decoder = networks.decoder(latent) if decoder is None else decoder
         likelihood = Normal(scale=1.0) if unit_variance else likelihood or "bernoulli"
         self.likelihood = get_likelihood(likelihood, self.shape)
-        example = np.zeros(self.shape, np.float32)
+        self.prior: MixturePrior | VampPrior | None = None
+        components = require_count("components", components)
+        if prior == "mixture":
+            self.prior = MixturePrior(networks.rng, latent, components)
+        elif prior == "vamp":
+            bounded = isinstance(self.likelihood, Bernoulli)
+            self.prior = VampPrior(networks.rng, self.shape, components, bounded)
         super().__init__(
-            self.model, self.guide, backend, binarize=binarize, example=example, seed=seed
+            self.model,
+            self.guide,
+            backend,
+            binarize=binarize,
+            encoder_owns=("encoder",) if prior == "vamp" else (),
+            example=np.zeros(self.shape, np.float32),
+            seed=seed,
         )
 
     def model(self, y: Array) -> Array:
         ppl = self.ppl
         decoder = ppl.module("decoder", self.decoder)
         likelihood = ppl.module("likelihood", self.likelihood)
+        prior = self._prior(like=y)
         with ppl.plate("data", y.shape[0]):
-            z = ppl.sample("z", standard_normal(ppl, self.latent, like=y))
+            z = ppl.sample("z", prior)
             return ppl.sample("y", likelihood(decoder(z)), obs=y)
 
     def guide(self, y: Array) -> Array:
         ppl = self.ppl
         encoder = ppl.module("encoder", self.encoder)
+        head = ppl.module("guide", self.head) if self.head else self._normal
         with ppl.plate("data", y.shape[0]):
-            return ppl.sample("z", normal_head(ppl, encoder(y), self.latent, self.unit_variance))
+            return ppl.sample("z", head(encoder(y)))
+
+    def _normal(self, output: Any) -> Any:
+        return normal_head(self.ppl, output, self.latent, self.unit_variance)
+
+    def _prior(self, like: Array) -> Any:
+        if self.prior is None:
+            return standard_normal(self.ppl, self.latent, like)
+        prior = self.ppl.module("prior", self.prior)
+        return prior(self._diagonal) if isinstance(prior, VampPrior) else prior()
+
+    def _diagonal(self, y: Array) -> tuple[Array, Array]:
+        """The encoder's loc and scale."""
+        output = self.ppl.module("encoder", self.encoder)(y)
+        if self.head:
+            return self.ppl.module("guide", self.head).parts(output)[:2]
+        if hasattr(output, "log_prob"):
+            raise ProgramError("A VampPrior needs an encoder that returns (loc, scale).")
+        normal = self._normal(output).base_dist
+        return normal.loc, normal.scale

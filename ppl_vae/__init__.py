@@ -1,6 +1,6 @@
 """Declare, train and diagnose variational auto-encoders on Pyro and NumPyro."""
 
-from ppl_vae.diagnostics import Report, Score, diagnose, evaluate, log_densities
+from ppl_vae.diagnostics import Report, Score, compare, diagnose, evaluate, log_densities
 from ppl_vae.errors import CheckpointError, DataError, EagerWarning, ProgramError
 from ppl_vae.loading import load
 from ppl_vae.objectives import ELBO, EMVAE, IWAE
@@ -19,6 +19,7 @@ __all__ = [
     "ProgramError",
     "Report",
     "Score",
+    "compare",
     "diagnose",
     "evaluate",
     "fit",

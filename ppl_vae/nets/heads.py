@@ -10,6 +10,11 @@ from ppl_vae.errors import ProgramError
 SMALLEST_SCALE = 1e-6
 
 
+def positive(ppl: Backend, raw: Array) -> Array:
+    """A scale, from an unconstrained output."""
+    return ppl.nn.activation("softplus", raw) + SMALLEST_SCALE
+
+
 def standard_normal(ppl: Backend, size: int, like: Array) -> Any:
     """N(0, I), on the device of `like`."""
     origin = ppl.xp.zeros(size, device=device(like))
@@ -24,7 +29,7 @@ def normal_head(ppl: Backend, output: Any, size: int, unit_variance: bool = Fals
         loc, scale = output
     elif output.shape[-1] == size * (1 if unit_variance else 2):
         loc, scale = output[..., :size], output[..., size:]
-        scale = ppl.nn.activation("softplus", scale) + SMALLEST_SCALE
+        scale = positive(ppl, scale)
     else:
         raise ProgramError(
             f"The encoder returns shape {tuple(output.shape)}. Return a pair (loc, scale), each "

@@ -1,0 +1,229 @@
+"""`diagnose`: how far the encoder is from the true posterior, and why."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from ppl_vae.core.admitted import Admitted
+from ppl_vae.core.sampling import example_shape
+from ppl_vae.diagnostics import gap, listing, pareto, reference, survey, weights
+from ppl_vae.diagnostics.annealing import Annealing, two_sided
+from ppl_vae.diagnostics.calibration import MOST_SIMULATIONS, calibrate
+from ppl_vae.diagnostics.collapse import measure_collapse
+from ppl_vae.diagnostics.refinement import refine
+from ppl_vae.diagnostics.report import Report
+from ppl_vae.diagnostics.simulation import predict, simulate
+from ppl_vae.diagnostics.space import Space
+from ppl_vae.diagnostics.subject import Subject, Unavailable, joined
+from ppl_vae.errors import ProgramError, require_choice, require_count
+from ppl_vae.vae import VAE
+
+METHODS = ("auto", "exact", "annealed", "importance")
+CHECKS = ("split", "bounds", "reference", "calibration", "collapse", "predictive")
+QUICK_CHECKS = ("collapse", "predictive")
+MOST_DRAWS, MOST_STEPS, MOST_CHAINS = 2**24, 10**7, 1024
+MOST_VALUES, MOST_KEPT_VALUES = 2**27, 2**24
+KEPT_DRAWS, FEWEST_KEPT_DRAWS, PREDICTIVE_DRAWS = 200, 4, 10
+BOUNDED_EXAMPLES = 32
+
+
+def diagnose(
+    vae: VAE,
+    data: Any,
+    *,
+    method: str = "auto",
+    checks: Collection[str] | None = None,
+    draws: int = 2000,
+    temperatures: int = 300,
+    chains: int = 4,
+    leapfrogs: int = 4,
+    refine_steps: int = 300,
+    reference_examples: int = 24,
+    reference_draws: int = 200,
+    simulations: int = 500,
+    seed: int = 0,
+    progress: bool = True,
+) -> Report:
+    """Measure the gap KL(P_enc(z | y), P_gen(z | y)) of each example, and look for its causes.
+
+    Args:
+        method: "exact" lists the states of discrete latents, "annealed" runs annealed importance
+            sampling, and "importance" is the quick setting. "auto" takes the first that applies.
+        checks: any of "split", "bounds", "reference", "calibration", "collapse" and "predictive".
+            By default all, or the last two in the quick setting. One that does not apply to the
+            programs is left out, and `report.skipped` says why.
+        draws: from the encoder, for the ELBO and Pareto k.
+        temperatures, chains, leapfrogs: the length, the number and the moves of annealing runs.
+        refine_steps: of Adam, to fit each example's own guide for the split.
+        reference_examples: how many examples, spread over the data, get a reference posterior.
+        reference_draws: for each of its 8 chains, after a warm-up of the same length.
+        simulations: examples drawn from the model, for the calibration.
+    """
+    require_choice("method", method, METHODS)
+    default = QUICK_CHECKS if method == "importance" else CHECKS
+    wanted = set(default if checks is None else [checks] if isinstance(checks, str) else checks)
+    for check in wanted:
+        require_choice("Each check", check, CHECKS)
+    draws = _within("draws", draws, pareto.FEWEST_DRAWS, MOST_DRAWS)
+    annealing = Annealing(
+        _within("temperatures", temperatures, 1, MOST_STEPS),
+        _within("chains", chains, 2, MOST_CHAINS),
+        _within("leapfrogs", leapfrogs, 1, MOST_STEPS),
+    )
+    refine_steps = _within("refine_steps", refine_steps, 1, MOST_STEPS)
+    reference_examples = require_count("reference_examples", reference_examples)
+    reference_draws = _within(
+        "reference_draws", reference_draws, reference.FEWEST_DRAWS, MOST_STEPS
+    )
+    simulations = _within("simulations", simulations, BOUNDED_EXAMPLES, MOST_SIMULATIONS)
+    seed = require_count("seed", seed, least=0)
+
+    admitted = weights.admit_for_scoring(vae, data, "diagnose", "full")
+    _require_room(admitted)
+    subject, skipped = Subject.of(admitted, seed, progress), {}
+    method = _choose(vae, subject, method, skipped)
+    listed, found = method == "exact", gap.weigh(vae, subject, draws, seed)
+    if listed:
+        measured = gap.by_listing(subject, listing.count_states(subject.kernels(Space)))
+    elif method == "annealed":
+        measured = gap.by_annealing(subject, annealing, found.score)
+    else:
+        measured = (
+            gap.by_declaration(found.score) if method == "declared" else gap.by_importance(found)
+        )
+    if method != "annealed" and checks is None:
+        wanted.discard("bounds")
+    if method == "declared":
+        wanted &= {"predictive"}
+    kept, observed = _encoder_draws(subject)
+
+    def attempt(check: str, run: Callable[[], Any]) -> Any:
+        try:
+            return run() if check in wanted else None
+        except Unavailable as reason:
+            skipped[check] = str(reason)
+            return None
+
+    def bounds() -> Any:
+        if method != "annealed":
+            raise Unavailable("they test the annealing, and there was none")
+        simulated = simulate(subject, BOUNDED_EXAMPLES)
+        return two_sided(annealing, simulated.subject, simulated.latents)
+
+    def posterior() -> Any:
+        rows = np.linspace(0, len(subject) - 1, min(reference_examples, len(subject))).astype(int)
+        lengths = reference_draws, reference_draws
+        return reference.sample_reference(subject, rows, reference.CHAINS, *lengths, listed)
+
+    def calibration() -> Any:
+        if simulations * admitted.layout.values_per_example > MOST_VALUES:
+            raise Unavailable(f"{simulations} simulations hold over 2^27 values; take fewer")
+        return calibrate(simulate(subject, simulations))
+
+    room = MOST_VALUES // 2 // (len(subject) * admitted.layout.values_per_example)
+    return Report(
+        measured,
+        found,
+        kept.latents,
+        kept.likelihood,
+        observed,
+        refined=attempt("split", lambda: refine(subject, refine_steps, draws // 2, listed)),
+        bounds=attempt("bounds", bounds),
+        reference=attempt("reference", posterior),
+        calibration=attempt("calibration", calibration),
+        collapse=attempt("collapse", lambda: measure_collapse(subject, kept)),
+        predictive=attempt(
+            "predictive", lambda: predict(subject, max(1, min(room, PREDICTIVE_DRAWS)))
+        ),
+        skipped=skipped,
+        fingerprint=fingerprint(subject.data),
+        discrete=frozenset(n for n, s in admitted.layout.run.model.scored.items() if s.discrete),
+    )
+
+
+def _within(name: str, value: object, least: int, most: int) -> int:
+    count = require_count(name, value, least)
+    if count > most:
+        raise ValueError(f"{name} must be at most {most}, not {count}.")
+    return count
+
+
+def _require_room(data: Admitted) -> None:
+    most = MOST_VALUES // data.layout.values_per_example
+    if len(data) > most:
+        raise ValueError(
+            f"diagnose holds its examples and their draws at once, up to 2^27 values: {most} of "
+            f"these examples, not {len(data)}. A few hundred suffice; pv.evaluate scores any number."
+        )
+
+
+def _choose(vae: VAE, subject: Subject, method: str, skipped: dict[str, str]) -> str:
+    """The method to use. One that was asked for by name is never replaced by another."""
+    layout = subject.data.layout
+    if vae.exact_encoder:
+        return "declared"
+    if not layout.run.guide.of_kind("latent"):
+        raise ProgramError(
+            "The guide draws no latent, so there is no encoder to diagnose. Use pv.evaluate."
+        )
+    points = weights.deterministic_latents(layout)
+    if method in ("auto", "exact"):
+        try:
+            cheap = method == "auto" and not points
+            listing.count_states(
+                subject.kernels(Space), listing.CHEAP_STATES if cheap else listing.MOST_STATES
+            )
+            return "exact"
+        except Unavailable as reason:
+            if method == "exact":
+                raise ProgramError(
+                    f"method='exact' does not apply, because {reason}. Leave method= out."
+                ) from reason
+    for name in points:
+        raise ProgramError(
+            f"The guide gives {name!r} a single point, and importance sampling would then show a "
+            "gap of zero whatever the truth. Give the guide a distribution with some spread; for "
+            "discrete latents with at most 2^20 joint states, method='exact' measures the gap."
+        )
+    if method == "importance":
+        return method
+    try:
+        subject.kernels(Space)
+    except Unavailable as reason:
+        if method == "annealed":
+            raise ProgramError(
+                f"method='annealed' does not apply, because {reason}. Pass method='importance'."
+            ) from reason
+        skipped["annealing"] = str(reason)
+        return "importance"
+    return "annealed"
+
+
+def _encoder_draws(subject: Subject) -> tuple[survey.Draws, dict[str, np.ndarray]]:
+    """The draws that the report keeps, and the observed values by site."""
+    sites = subject.data.layout.latents(local=True).values()
+    size = len(subject) * sum(math.prod(example_shape(site, subject.data)) for site in sites)
+    count = min(KEPT_DRAWS, max(FEWEST_KEPT_DRAWS, MOST_KEPT_VALUES // max(1, size)))
+    parts, observed = [], []
+    for block, draws in survey.survey(subject, count, "drawing"):
+        parts.append(draws)
+        first = {name: z[0] for name, z in draws.latents.items()}
+        observed.append(survey.score_at(subject, block, first)[1])
+    *by_site, likelihood = zip(*parts, strict=True)
+    latents, prior, divergence = (joined(list(part), 1) for part in by_site)
+    return survey.Draws(latents, prior, divergence, np.concatenate(likelihood, 1)), joined(
+        observed, 0
+    )
+
+
+def fingerprint(data: Admitted) -> str:
+    """Equal for equal examples, as the programs see them, whatever their dtype and shape."""
+    digest = hashlib.sha256(str(len(data)).encode())
+    for column in data.columns:
+        digest.update(np.ascontiguousarray(column, np.float32))
+    return digest.hexdigest()

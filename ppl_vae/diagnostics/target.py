@@ -1,0 +1,171 @@
+"""The densities that samplers move between, as functions of a position."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+from ppl_vae.backends import Array, Arrays
+from ppl_vae.backends.site import Site, Trace, pad_right
+from ppl_vae.core.admitted import Admitted
+from ppl_vae.core.feeds import rows_first
+from ppl_vae.core.table import sum_to_plate, total
+from ppl_vae.diagnostics.space import Space
+from ppl_vae.diagnostics.subject import Inputs, Kernels
+
+Source = Literal["guide", "prior"]
+
+
+class Point(NamedTuple):
+    """Positions (chains, examples, size), with two log-densities and the gradient of each."""
+
+    position: Array
+    joint: Array
+    """ln P_gen(y, z)"""
+    source: Array
+    """ln P_enc(z | y) or ln P_pri(z)"""
+    joint_gradient: Array
+    source_gradient: Array
+
+
+def blend(xp: Array, beta: Array, joint: Array, source: Array) -> Array:
+    """beta joint + (1 - beta) source, in which a source of -inf has no effect at beta = 1."""
+    beta = pad_right(beta, joint.ndim - beta.ndim)
+    return xp.where(beta == 1, joint, beta * joint + (1 - beta) * source)
+
+
+def row_sum(xp: Array, sites: Iterable[Site], plate: frozenset[str]) -> Array:
+    """The reported log-densities of some sites, added up for each example."""
+    counted = (site for site in sites if site.plate(plate) and not site.training_only)
+    return total(sum_to_plate(xp, site, site.log_density[None], plate)[0] for site in counted)
+
+
+class Target(Kernels):
+    """The path source(z)^(1 - beta) P_gen(y, z)^beta, as densities of the position.
+
+    Methods that take a `position` of two axes serve one chain, and the others all chains.
+    """
+
+    def __init__(self, data: Admitted, space: Space, source: Source) -> None:
+        super().__init__(data)
+        self.space, self.source = space, source
+        self.densities, self.force = self.stage(self._densities), self.stage(self._force)
+        self._staged_point = self.stage(self._point)
+        self.locate = self.compile(self._locate)
+        self.describe = self.compile(self._describe)
+        self.begin, self.measure = self.compile(self.point), self.compile(self.densities)
+        self._draws = {name: self.compile(getattr(self, f"_{name}_draws")) for name in SOURCES}
+
+    def draws(self, source: Source, seed: int, inputs: Inputs, chains: int) -> Array:
+        return self._draws[source](seed, inputs, self.xp.zeros(chains))
+
+    def _guide_draws(self, inputs: Inputs, chains: Array) -> Array:
+        def one(_: Array) -> Array:
+            return self.space.position(self.programs(inputs).run(inputs.batch, score=False).model)
+
+        return self.ppl.vectorize(one, {}, len(chains), "different")
+
+    def _prior_draws(self, inputs: Inputs, chains: Array) -> Array:
+        return self.ppl.vectorize(lambda _: self._locate(inputs, {}), {}, len(chains), "different")
+
+    def _locate(self, inputs: Inputs, latents: Arrays) -> Array:
+        """The position of latents that have the examples first; missing ones are drawn."""
+        programs, slots = self.programs(inputs), self.space.slots
+        given = {s.name: self.xp.moveaxis(latents[s.name], 0, s.axis) for s in slots if latents}
+        trace = programs.trace(programs.model, inputs.batch, given=given, score=False)
+        return self.space.position(trace)
+
+    def _model(self, inputs: Inputs, values: Arrays) -> Trace:
+        programs = self.programs(inputs)
+        return programs.trace(programs.model, inputs.batch, given=values)
+
+    def _padding(self, trace: Trace) -> Array:
+        """The prior's density at units that both programs mask, which would else drift away."""
+        sites = []
+        for slot in self.space.slots:
+            site = trace.sites[slot.name]
+            if site.mask is not None and self.layout.run.guide.sites[slot.name].mask is not None:
+                whole = self.ppl.rescore(replace(site, mask=None), site.value).log_density
+                sites.append(replace(site, log_density=whole - site.log_density))
+        return row_sum(self.xp, sites, self.layout.plate)
+
+    def log_joint(self, inputs: Inputs, position: Array) -> Array:
+        values, log_det = self.space.values(self.programs(inputs), inputs.batch, position)
+        return self._joint(self._model(inputs, values), log_det)
+
+    def _joint(self, model: Trace, log_det: Array) -> Array:
+        joint = row_sum(self.xp, model.scored.values(), self.layout.plate)
+        return joint + log_det + self._padding(model)
+
+    def log_source(self, inputs: Inputs, position: Array, source: Source) -> Array:
+        programs, plate = self.programs(inputs), self.layout.plate
+        values, log_det = self.space.values(programs, inputs.batch, position)
+        if source == "prior":
+            model = self._model(inputs, values)
+            sites = [model.sites[name] for name in values]
+            return row_sum(self.xp, sites, plate) + log_det + self._padding(model)
+        guide = programs.trace(programs.guide, inputs.batch, given=values)
+        sites = [self._within_support(site) for site in guide.of_kind("latent").values()]
+        if any(site.mask is not None for site in sites):
+            log_det = log_det + self._padding(self._model(inputs, values))
+        return row_sum(self.xp, sites, plate) + log_det
+
+    def _within_support(self, site: Site) -> Site:
+        """Without validation, a density gives a meaningless number outside its support."""
+        if site.discrete or site.point_mass or self.calculus.is_real(site.base):
+            return site
+        inside = self.xp.broadcast_to(
+            site.base.support.check(site.value), site.unit_log_density.shape
+        )
+        inside = self.xp.all(inside.reshape(*site.log_density.shape, -1), axis=-1)
+        return replace(site, log_density=self.xp.where(inside, site.log_density, -self.xp.inf))
+
+    def _both(self, inputs: Inputs, first: Array, second: Array) -> tuple[Array, Array]:
+        def one(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+            return self.log_joint(inputs, pair[0]), self.log_source(inputs, pair[1], self.source)
+
+        return self.ppl.vectorize(one, (first, second), len(first), "different")
+
+    def _densities(self, inputs: Inputs, position: Array) -> tuple[Array, Array]:
+        return self._both(inputs, position, position)
+
+    def _point(self, inputs: Inputs, position: Array) -> tuple[Array, ...]:
+        if not self.space.continuous.any():
+            zero = self.xp.zeros_like(position)
+            return *self._densities(inputs, position), zero, zero
+
+        def summed(pair: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+            joint, source = self._both(inputs, *pair)
+            return self.xp.sum(joint) + self.xp.sum(source), (joint, source)
+
+        # Two copies of the position keep the two gradients apart, in one backward pass.
+        gradients, densities = self.calculus.gradient(summed, (position, position))
+        return *densities, *gradients
+
+    def point(self, inputs: Inputs, position: Array) -> Point:
+        return Point(position, *self._staged_point(inputs, position))
+
+    def _force(self, inputs: Inputs, position: Array, beta: Array) -> Array:
+        """The gradient alone, which spares the logarithms of the likelihood."""
+        return blend(self.xp, beta, *self._point(inputs, position)[2:])
+
+    def _describe(self, inputs: Inputs, position: Array) -> tuple[Arrays, Array, Array, Array]:
+        """The latents with the examples first, ln P_dec(y | z), the joint, and the log weight."""
+        programs, plate = self.programs(inputs), self.layout.plate
+
+        def one(position: Array) -> tuple[Arrays, Array, Array, Array]:
+            values, log_det = self.space.values(programs, inputs.batch, position)
+            model = self._model(inputs, values)
+            joint = self._joint(model, log_det)
+            return (
+                {name: rows_first(self.xp, model.sites[name], plate) for name in values},
+                row_sum(self.xp, model.of_kind("observed", "factor").values(), plate),
+                joint,
+                joint - self.log_source(inputs, position, "guide"),
+            )
+
+        return self.ppl.vectorize(one, position, len(position), "different")
+
+
+SOURCES: tuple[Source, ...] = ("guide", "prior")
