@@ -105,7 +105,7 @@ def energy_test(first: np.ndarray, second: np.ndarray, rng: np.random.Generator)
 class Mixer(Kernels):
     def __init__(self, data: Admitted, target: Target) -> None:
         super().__init__(data)
-        self.target, self.cross = target, self.compile(self._cross)
+        self.target, self.cross = target, self.compile(self.stage(self._cross))
 
     def _cross(self, inputs: Inputs) -> tuple[Array, Array]:
         """ln P_enc(z_i | y_j) for one draw z_i of each example, and ln P_pri(z_i)."""

@@ -39,7 +39,7 @@ def diagnose(
     method: str = "auto",
     checks: Collection[str] | None = None,
     draws: int = 2000,
-    temperatures: int = 300,
+    temperatures: int = 250,
     chains: int = 4,
     leapfrogs: int = 4,
     refine_steps: int = 300,
@@ -94,7 +94,9 @@ def diagnose(
         measured = gap.by_annealing(subject, annealing, found.score)
     else:
         measured = (
-            gap.by_declaration(found.score) if method == "declared" else gap.by_importance(found)
+            gap.by_declaration(vae, found.score)
+            if method == "declared"
+            else gap.by_importance(found)
         )
     if method != "annealed" and checks is None:
         wanted.discard("bounds")
@@ -165,12 +167,8 @@ def _require_room(data: Admitted) -> None:
 def _choose(vae: VAE, subject: Subject, method: str, skipped: dict[str, str]) -> str:
     """The method to use. One that was asked for by name is never replaced by another."""
     layout = subject.data.layout
-    if vae.exact_encoder:
+    if vae.exact_encoder or not layout.run.guide.of_kind("latent"):
         return "declared"
-    if not layout.run.guide.of_kind("latent"):
-        raise ProgramError(
-            "The guide draws no latent, so there is no encoder to diagnose. Use pv.evaluate."
-        )
     points = weights.deterministic_latents(layout)
     if method in ("auto", "exact"):
         try:

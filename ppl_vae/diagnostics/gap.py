@@ -70,8 +70,9 @@ def by_importance(found: Weights) -> Gap:
     )
 
 
-def by_declaration(score: Score) -> Gap:
-    label, error = "not measured: the family declares its encoder exact", score.elbo_error
+def by_declaration(vae: VAE, score: Score) -> Gap:
+    reason = "the family declares its encoder exact" if vae.exact_encoder else "no latent is drawn"
+    label, error = f"the ELBO, as {reason}", score.elbo_error
     return Gap("declared", label, score.elbo, score.elbo, error, error, np.zeros(len(error)))
 
 

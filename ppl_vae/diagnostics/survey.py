@@ -36,7 +36,7 @@ class Surveyor(Kernels):
         super().__init__(data)
         guide = self.layout.run.guide.sites
         self.names = [name for name in self.layout.latents(local=True) if name in guide]
-        self.draw, self.score = self.compile(self._draw), self.compile(self._score)
+        self.draw, self.score = self.compile(self.stage(self._draw)), self.compile(self._score)
 
     def _likelihood(self, model: Trace) -> Array:
         return row_sum(self.xp, model.of_kind("observed", "factor").values(), self.layout.plate)

@@ -25,7 +25,9 @@ Findings = Iterator[tuple[str, str]]
 
 def findings(report: Report) -> dict[str, str]:
     if report.method == "declared":
-        return {"declared": "The family declares its encoder exact, so its gap is zero."}
+        return {
+            "declared": f"The gap is zero, unmeasured: the log evidence is {report.measured.label}."
+        }
     faults = dict([*_gap(report), *_modes(report), *_calibration(report), *_collapse(report)])
     doubts = dict([*_annealing(report), *_tails(report), *_chains(report)])
     if "missed_mode" in faults and report.gap.mean() < SMALL_GAP:
