@@ -19,7 +19,7 @@ from ppl_vae.diagnostics.simulation import Simulation
 DRAWS = 99
 GRID = np.arange(1, 20) / 20
 LEVEL = 0.01
-"""The chance that an exact encoder leaves some band: half for the likelihood, half for all units."""
+"""The chance that an exact encoder leaves a band: half for the likelihood, half for all units."""
 MOST_SIMULATIONS = 10_000
 
 
@@ -103,7 +103,8 @@ def _outside(curves: np.ndarray, limits: np.ndarray) -> np.ndarray:
 
 
 def calibrate(simulation: Simulation) -> Calibration:
-    subject, latents, likelihood = simulation.subject, {}, []
+    subject, likelihood = simulation.subject, []
+    latents: dict[str, list[np.ndarray]] = {}
     for block, draws in survey.survey(subject, DRAWS, "calibrating"):
         truth = {name: simulation.latents[name][block.rows] for name in draws.latents}
         for name, z in truth.items():

@@ -113,6 +113,6 @@ def _identity(candidate: VAE | Report, data: Any, seed: int) -> tuple[str, set[b
         return candidate.fingerprint, {name in candidate.discrete for name in candidate.observed}
     if data is None and isinstance(candidate, VAE):
         raise ValueError("compare needs data= to diagnose a VAE on. Reports need none.")
-    admitted = weights.admit_for_scoring(candidate, data, "compare", "full")
+    admitted = weights.admit_for_scoring(candidate, data, "compare", "full", whole=True)
     kinds = {site.discrete for site in admitted.layout.observed.values()}
     return fingerprint(Subject.of(admitted, seed, False).data), kinds

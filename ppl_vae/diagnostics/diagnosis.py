@@ -27,7 +27,7 @@ METHODS = ("auto", "exact", "annealed", "importance")
 CHECKS = ("split", "bounds", "reference", "calibration", "collapse", "predictive")
 QUICK_CHECKS = ("collapse", "predictive")
 MOST_DRAWS, MOST_STEPS, MOST_CHAINS = 2**24, 10**7, 1024
-MOST_VALUES, MOST_KEPT_VALUES = 2**27, 2**24
+MOST_KEPT_VALUES = 2**24
 KEPT_DRAWS, FEWEST_KEPT_DRAWS, PREDICTIVE_DRAWS = 200, 4, 10
 BOUNDED_EXAMPLES = 32
 
@@ -83,9 +83,9 @@ def diagnose(
     simulations = _within("simulations", simulations, BOUNDED_EXAMPLES, MOST_SIMULATIONS)
     seed = require_count("seed", seed, least=0)
 
-    admitted = weights.admit_for_scoring(vae, data, "diagnose", "full")
-    _require_room(admitted)
-    subject, skipped = Subject.of(admitted, seed, progress), {}
+    admitted = weights.admit_for_scoring(vae, data, "diagnose", "full", whole=True)
+    subject = Subject.of(admitted, seed, progress)
+    skipped: dict[str, str] = {}
     method = _choose(vae, subject, method, skipped)
     listed, found = method == "exact", gap.weigh(vae, subject, draws, seed)
     if listed:
@@ -123,11 +123,11 @@ def diagnose(
         return reference.sample_reference(subject, rows, reference.CHAINS, *lengths, listed)
 
     def calibration() -> Any:
-        if simulations * admitted.layout.values_per_example > MOST_VALUES:
+        if simulations * admitted.layout.values_per_example > weights.MOST_HELD_VALUES:
             raise Unavailable(f"{simulations} simulations hold over 2^27 values; take fewer")
         return calibrate(simulate(subject, simulations))
 
-    room = MOST_VALUES // 2 // (len(subject) * admitted.layout.values_per_example)
+    room = weights.MOST_HELD_VALUES // 2 // (len(subject) * admitted.layout.values_per_example)
     return Report(
         measured,
         found,
@@ -153,15 +153,6 @@ def _within(name: str, value: object, least: int, most: int) -> int:
     if count > most:
         raise ValueError(f"{name} must be at most {most}, not {count}.")
     return count
-
-
-def _require_room(data: Admitted) -> None:
-    most = MOST_VALUES // data.layout.values_per_example
-    if len(data) > most:
-        raise ValueError(
-            f"diagnose holds its examples and their draws at once, up to 2^27 values: {most} of "
-            f"these examples, not {len(data)}. A few hundred suffice; pv.evaluate scores any number."
-        )
 
 
 def _choose(vae: VAE, subject: Subject, method: str, skipped: dict[str, str]) -> str:
@@ -223,5 +214,5 @@ def fingerprint(data: Admitted) -> str:
     """Equal for equal examples, as the programs see them, whatever their dtype and shape."""
     digest = hashlib.sha256(str(len(data)).encode())
     for column in data.columns:
-        digest.update(np.ascontiguousarray(column, np.float32))
+        digest.update(np.ascontiguousarray(column, np.float32).tobytes())
     return digest.hexdigest()

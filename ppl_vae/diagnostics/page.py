@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 # Every rule is scoped, so that a notebook's own look is left alone.
 STYLE = """
-.ppl-vae { max-width: 1180px; margin: auto; padding: 8px 16px 24px; background: #fff; color: #1a1a1a;
-  font: 15px/1.5 system-ui, sans-serif; overflow-wrap: anywhere }
+.ppl-vae { max-width: 1180px; margin: auto; padding: 8px 16px 24px; background: #fff;
+  color: #1a1a1a; font: 15px/1.5 system-ui, sans-serif; overflow-wrap: anywhere }
 .ppl-vae h1 { font-size: 24px; margin: 16px 0 }
 .ppl-vae h2 { font-size: 17px; margin: 0 }
 .ppl-vae ul { margin: 0 0 20px; padding: 12px 16px 12px 32px; background: #f1f6fa;

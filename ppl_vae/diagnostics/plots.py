@@ -214,7 +214,7 @@ class Panel(NamedTuple):
 def panels(report: Report) -> list[Panel]:
     """The panels for which the report has something to show."""
     measured = report.method != "declared"
-    candidates = (
+    candidates: tuple[tuple[Any, ...], ...] = (
         (True, "The gap", "How far the encoder is from each example's posterior.", gap_split),
         (
             measured and "undefined" not in report.tail,
@@ -231,7 +231,7 @@ def panels(report: Report) -> list[Panel]:
         (
             report.calibration,
             "Calibration",
-            "On data from the model, an exact encoder keeps all curves in the bands 99 times in 100.",
+            "On the model's data, an exact encoder keeps all curves in the bands 99 times in 100.",
             calibration,
         ),
         (report.collapse, "KL per unit", "A unit near zero says nothing about the data.", unit_kl),

@@ -17,7 +17,6 @@ from ppl_vae.errors import ProgramError, require_count
 from ppl_vae.vae import VAE
 
 CHAINS, FEWEST_DRAWS = 8, 40
-MOST_VALUES = 2**27
 MISSED_SHARE = 0.1
 
 
@@ -95,7 +94,7 @@ def _sample(
 
 
 def require_room(space: Space, examples: int, chains: int, draws: int) -> None:
-    if examples * chains * draws * space.size > MOST_VALUES:
+    if examples * chains * draws * space.size > weights.MOST_HELD_VALUES:
         raise Unavailable(
             f"{chains} chains of {draws} draws for {examples} examples with {space.size} latents "
             "each exceed 2^27 values; take fewer examples or draws"
@@ -110,12 +109,13 @@ def sample_reference(
     subject = subject.take(rows)
     target: Target = subject.kernels(Target, space, "guide")
     size, parts = subject.block_size(chains), []
+    stats: dict[str, np.ndarray] = {}
     if listed:
         exact, evidence = listing.posterior_draws(subject, chains * draws)
     with subject.bar("reference posterior", warmup + draws, size) as bar:
         for block in subject.blocks(size):
             if listed:
-                position, stats = exact[:, block.padded].reshape(chains, draws, size, -1), {}
+                position = exact[:, block.padded].reshape(chains, draws, size, -1)
             else:
                 position, stats = _sample(subject, block, chains, warmup, draws, bar)
             described = _describe(subject, target, block, position)
@@ -174,7 +174,7 @@ def reference_posterior(
     chains = require_count("chains", chains, least=2)
     warmup = require_count("warmup", warmup, FEWEST_DRAWS)
     draws, seed = require_count("draws", draws, FEWEST_DRAWS), require_count("seed", seed, least=0)
-    admitted = weights.admit_for_scoring(vae, data, "reference_posterior", "full")
+    admitted = weights.admit_for_scoring(vae, data, "reference_posterior", "full", whole=True)
     subject = Subject.of(admitted, seed, progress)
     try:
         return sample_reference(subject, np.arange(len(subject)), chains, warmup, draws, False)

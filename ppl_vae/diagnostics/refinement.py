@@ -16,7 +16,6 @@ import numpy as np
 from ppl_vae.backends import Array, Arrays
 from ppl_vae.backends.site import Site
 from ppl_vae.core.admitted import Admitted
-from ppl_vae.core.feeds import rows_first
 from ppl_vae.diagnostics import listing
 from ppl_vae.diagnostics.space import Space
 from ppl_vae.diagnostics.subject import Block, Inputs, Kernels, Subject, Unavailable, joined
@@ -109,7 +108,7 @@ class Refiner(Kernels):
             model = programs.trace(programs.model, inputs.batch, given=values)
             log_weight = row_sum(xp, model.scored.values(), plate) - row_sum(xp, sites, plate)
             scored = row_sum(xp, (site for site in sites if not site.base.has_rsample), plate)
-            drawn = {site.name: rows_first(xp, site, plate) for site in sites if not site.discrete}
+            drawn = {site.name: self.by_row(site) for site in sites if not site.discrete}
             return log_weight, scored + xp.zeros_like(log_weight), drawn
 
         return self.ppl.vectorize(one, {}, count, "different")

@@ -14,7 +14,7 @@ from ppl_vae.backends.site import Site, Trace
 from ppl_vae.core.admitted import Admitted, spread
 from ppl_vae.core.layout import PROBE_ROWS
 from ppl_vae.core.programs import Programs
-from ppl_vae.diagnostics.subject import Inputs, Kernels, Unavailable
+from ppl_vae.diagnostics.subject import Inputs, Kernels, Unavailable, move_axis
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Space(Kernels):
     def position(self, model: Trace) -> Array:
         """The position at which a trace of the model was run."""
         xp, floats = self.xp, self.xp.zeros(()).dtype
-        parts = [xp.moveaxis(self._free(model.sites[s.name]), s.axis, 0) for s in self.slots]
+        parts = [move_axis(xp, self._free(model.sites[s.name]), s.axis, 0) for s in self.slots]
         return xp.concat([xp.astype(x, floats).reshape(len(x), -1) for x in parts], axis=1)
 
     def values(self, programs: Programs, batch: Batch, position: Array) -> tuple[Arrays, Array]:
@@ -104,7 +104,7 @@ class Space(Kernels):
         given, free = {}, {}
         for slot in self.slots:
             shape = (rows, *slot.shape[: slot.axis], *slot.shape[slot.axis + 1 :])
-            part = xp.moveaxis(position[:, slot.columns].reshape(shape), 0, slot.axis)
+            part = move_axis(xp, position[:, slot.columns].reshape(shape), 0, slot.axis)
             if slot.classes:
                 part = self.ppl.stop_gradient(part)
                 if slot.classes.one_hot:
@@ -120,7 +120,7 @@ class Space(Kernels):
             transform = self.calculus.bijection(distribution)
             given[name] = transform(free[name])
             log_det = transform.log_abs_det_jacobian(free[name], given[name])
-            log_dets.append(xp.sum(xp.moveaxis(log_det, axes[name], 0).reshape(rows, -1), axis=1))
+            log_dets.append(xp.sum(move_axis(xp, log_det, axes[name], 0).reshape(rows, -1), axis=1))
             return given[name]
 
         if free:  # a support may depend on earlier latents, so the model has to say what it is

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from ppl_vae.backends import Array, Arrays, Backend, Batch
 from ppl_vae.backends.calculus import Calculus, get_calculus
+from ppl_vae.backends.site import Site
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.programs import Programs
 from ppl_vae.data import Columns, Intake, signature_of
@@ -54,6 +55,10 @@ class Kernels:
     def stage(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         return self.calculus.staged(fn, self.runtime.sources, self.runtime.store.device)
 
+    def by_row(self, site: Site) -> Array:
+        """A site's value with the examples first."""
+        return move_axis(self.xp, site.value, site.row_axis(self.layout.plate), 0)
+
     def place(self, array: np.ndarray) -> Array:
         return self.runtime.place((array,))[0]
 
@@ -95,7 +100,7 @@ class Subject:
         return int(self.rng.integers(2**32))
 
     def kernels(self, kind: Callable[..., Any], *settings: Hashable) -> Any:
-        """`kind(data, *settings)`, kept with the VAE so that a second diagnosis compiles nothing."""
+        """`kind(data, *settings)`, kept with the VAE so that a second call compiles nothing."""
         key = (kind, settings, self.data.role, signature_of(self.data.columns))
         return self.data.runtime.cached(key, lambda: kind(self.data, *settings))
 
@@ -131,5 +136,12 @@ class Subject:
         )
 
 
-def joined(parts: list[Mapping[str, np.ndarray]], axis: int) -> dict[str, np.ndarray]:
+def move_axis(xp: Any, x: Array, source: int, destination: int) -> Array:
+    """`moveaxis`, for which torch's vmap has no rule."""
+    order = list(range(x.ndim))
+    order.insert(destination % x.ndim, order.pop(source))
+    return x if order == sorted(order) else xp.permute_dims(x, tuple(order))
+
+
+def joined(parts: Sequence[Mapping[str, np.ndarray]], axis: int) -> dict[str, np.ndarray]:
     return {name: np.concatenate([part[name] for part in parts], axis) for name in parts[0]}

@@ -11,8 +11,7 @@ import numpy as np
 from ppl_vae.backends import Array, Arrays
 from ppl_vae.backends.site import Site, Trace
 from ppl_vae.core.admitted import Admitted
-from ppl_vae.core.feeds import rows_first
-from ppl_vae.diagnostics.subject import Block, Inputs, Kernels, Subject, joined
+from ppl_vae.diagnostics.subject import Block, Inputs, Kernels, Subject, joined, move_axis
 from ppl_vae.diagnostics.target import row_sum
 
 PARTICLES = 25
@@ -45,11 +44,13 @@ class Surveyor(Kernels):
         xp, plate = self.xp, p.plate(self.layout.plate)
         assert plate is not None
         if (q.unit_log_density.shape, q.unit_dims) == (p.unit_log_density.shape, p.unit_dims):
-            return xp.moveaxis(q.unit_log_density - p.unit_log_density, plate.dim - p.unit_dims, 0)
+            return move_axis(
+                xp, q.unit_log_density - p.unit_log_density, plate.dim - p.unit_dims, 0
+            )
         return row_sum(xp, [q], self.layout.plate) - row_sum(xp, [p], self.layout.plate)
 
     def _values(self, trace: Trace) -> Arrays:
-        return {n: rows_first(self.xp, trace.sites[n], self.layout.plate) for n in self.names}
+        return {n: self.by_row(trace.sites[n]) for n in self.names}
 
     def _draw(self, inputs: Inputs) -> Draws:
         programs = self.programs(inputs)
@@ -72,9 +73,9 @@ class Surveyor(Kernels):
             self.layout.run.model.sites,
             self.layout.plate,
         )
-        given = {n: self.xp.moveaxis(z, 0, sites[n].row_axis(plate)) for n, z in latents.items()}
+        given = {n: move_axis(self.xp, z, 0, sites[n].row_axis(plate)) for n, z in latents.items()}
         model = programs.trace(programs.model, inputs.batch, given=given)
-        observed = {n: rows_first(self.xp, model.sites[n], plate) for n in self.layout.observed}
+        observed = {n: self.by_row(model.sites[n]) for n in self.layout.observed}
         return self._likelihood(model), observed
 
 

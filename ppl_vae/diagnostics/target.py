@@ -9,10 +9,9 @@ from typing import Literal, NamedTuple
 from ppl_vae.backends import Array, Arrays
 from ppl_vae.backends.site import Site, Trace, pad_right
 from ppl_vae.core.admitted import Admitted
-from ppl_vae.core.feeds import rows_first
 from ppl_vae.core.table import sum_to_plate, total
 from ppl_vae.diagnostics.space import Space
-from ppl_vae.diagnostics.subject import Inputs, Kernels
+from ppl_vae.diagnostics.subject import Inputs, Kernels, move_axis
 
 Source = Literal["guide", "prior"]
 
@@ -72,7 +71,7 @@ class Target(Kernels):
     def _locate(self, inputs: Inputs, latents: Arrays) -> Array:
         """The position of latents that have the examples first; missing ones are drawn."""
         programs, slots = self.programs(inputs), self.space.slots
-        given = {s.name: self.xp.moveaxis(latents[s.name], 0, s.axis) for s in slots if latents}
+        given = {s.name: move_axis(self.xp, latents[s.name], 0, s.axis) for s in slots if latents}
         trace = programs.trace(programs.model, inputs.batch, given=given, score=False)
         return self.space.position(trace)
 
@@ -159,7 +158,7 @@ class Target(Kernels):
             model = self._model(inputs, values)
             joint = self._joint(model, log_det)
             return (
-                {name: rows_first(self.xp, model.sites[name], plate) for name in values},
+                {name: self.by_row(model.sites[name]) for name in values},
                 row_sum(self.xp, model.of_kind("observed", "factor").values(), plate),
                 joint,
                 joint - self.log_source(inputs, position, "guide"),

@@ -18,14 +18,24 @@ from ppl_vae.vae import VAE
 
 VALUES_A_BLOCK = {"cpu": 2**21, "gpu": 2**25}
 MOST_ROWS_A_BLOCK = 2**16
+MOST_HELD_VALUES = 2**27
 SECONDS_BEFORE_A_BAR = 2
 
 
-def admit_for_scoring(vae: VAE, data: Any, routine: str, role: str) -> Admitted:
+def admit_for_scoring(
+    vae: VAE, data: Any, routine: str, role: str, whole: bool = False
+) -> Admitted:
+    """Inspect the programs on the data; `whole` is for routines that hold all of it at once."""
     if not isinstance(vae, VAE):
         raise TypeError(f"{routine} takes a VAE. Wrap your programs in pv.VAE(model, guide).")
     admitted = vae.runtime.admit(data, role)
     admitted.layout.require_per_example(routine)
+    most = MOST_HELD_VALUES // admitted.layout.values_per_example
+    if whole and len(admitted) > most:
+        raise ValueError(
+            f"{routine} holds its examples at once, up to 2^27 values: {most} of these examples, "
+            f"not {len(admitted)}. A few hundred suffice; pv.evaluate scores any number."
+        )
     admitted.check_values()
     admitted.check_coupling(scoring=True)
     return admitted

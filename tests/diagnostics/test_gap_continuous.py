@@ -96,7 +96,7 @@ def test_a_positive_latent_and_a_guide_that_is_no_normal(backend):
         lambda ppl, z: ppl.dist.Poisson(z),
     )
     y = np.array([0, 2, 5, 9], np.float32)
-    report = diagnose(vae, y, checks=["split"], chains=31)
+    report = diagnose(vae, y, checks=["split"], chains=255)
     np.testing.assert_allclose(report.log_evidence, stats.nbinom(3, 0.5).logpmf(y), atol=0.05)
     # The best LogNormal is Stirling's remainder, about 1 / (12 shape), from a Gamma.
     np.testing.assert_allclose(report.approximation_gap, 1 / (12 * (3 + y)), atol=0.05)

@@ -32,7 +32,7 @@ def perturbed(backend, guide):
         backend=backend,
     )
     rng, params = np.random.default_rng(0), vae.ppl.to_numpy(vae.params)
-    size = {name: 0.02 if name.startswith("prior") else 0.1 for name in params}
+    size = {name: 0.02 if name.startswith("prior") else 0.2 for name in params}
     vae.set_params(
         {n: np.float32(x + size[n] * rng.normal(size=x.shape)) for n, x in sorted(params.items())}
     )

@@ -32,7 +32,9 @@ def test_the_tree_survives_netcdf_and_works_in_a_users_arviz(report, tmp_path):
     assert tree["posterior"]["example"].values.tolist() == [0, 10, 20, 31]
     np.testing.assert_array_equal(tree["observed_data"]["y"], Y)
     np.testing.assert_array_equal(tree["diagnostics"]["amortization_gap"], report.amortization_gap)
-    for data in (tree, az.from_netcdf(tmp_path / "report.nc")):
+    # ArviZ before 1.0 has a container of its own.
+    in_memory = az.from_datatree(tree) if az.__version__.startswith("0.") else tree
+    for data in (in_memory, az.from_netcdf(tmp_path / "report.nc")):
         table = az.summary(data, coords={"example": [10]}, round_to="none")
         np.testing.assert_allclose(table["mean"], ORTHOGONAL.mean(Y)[10], atol=0.07)
         assert table["r_hat"].max() < 1.05
