@@ -23,7 +23,8 @@ train, held_out = digits[:4500], digits[4500:]
 vae = GaussianVAE(shape=(28, 28), latent=16, binarize="dynamic", backend=args.backend)
 pv.fit(vae, train, epochs=2 if args.quick else 100, validation=held_out)
 
-report = pv.diagnose(vae, held_out, draws=50 if args.quick else 1000)
+effort = {"method": "importance", "draws": 50} if args.quick else {"draws": 1000}
+report = pv.diagnose(vae, held_out[:100], **effort)
 print(report)
 
 rows = {
@@ -41,4 +42,5 @@ for ax, (label, images) in zip(axes, rows.items(), strict=True):
 args.out.mkdir(parents=True, exist_ok=True)
 figure.savefig(args.out / "digits.png", dpi=120)
 report.to_arviz().to_netcdf(args.out / "report.nc", engine="h5netcdf")
-print(f"Wrote {args.out / 'digits.png'} and {args.out / 'report.nc'}")
+report.to_html(args.out / "report.html")
+print(f"Wrote digits.png, report.html and report.nc to {args.out}")

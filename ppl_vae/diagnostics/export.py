@@ -21,7 +21,7 @@ def _group(
     from arviz_base import dict_to_dataset
 
     arrays = {name.replace("/", "."): x for name, x in arrays.items()}  # a slash would be a path
-    dims = {
+    dims: dict[Any, Any] = {
         name: [*leading, *(f"{name}_dim_{i}" for i in range(x.ndim - len(leading)))]
         for name, x in arrays.items()
     }

@@ -219,26 +219,26 @@ def panels(report: Report) -> list[Panel]:
         (
             measured and "undefined" not in report.tail,
             "Pareto k",
-            "Above the line, importance sampling from the encoder cannot be trusted.",
+            "Above the line, plain importance sampling cannot be trusted.",
             pareto_k,
         ),
         (
             report.reference and _shown_examples(report),
             "The encoder over the reference posterior",
-            "The two units in which they differ most. Discrete units are jittered.",
+            "The two units in which they differ most; classes are jittered.",
             encoder_over_reference,
         ),
         (
             report.calibration,
             "Calibration",
-            "On the model's data, an exact encoder keeps all curves in the bands 99 times in 100.",
+            "An exact encoder keeps all curves in the bands 99 times in 100.",
             calibration,
         ),
         (report.collapse, "KL per unit", "A unit near zero says nothing about the data.", unit_kl),
         (
             measured,
             "The worst examples",
-            "The largest gaps. Below an image are the decoder's draws at the encoder's latents.",
+            "The largest gaps; for images, with draws through the encoder.",
             worst_examples,
         ),
     )

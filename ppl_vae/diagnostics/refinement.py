@@ -203,7 +203,8 @@ def fit_offsets(subject: Subject, refiner: Refiner, block: Block, steps: int, ba
 def _sampled(
     subject: Subject, refiner: Refiner, block: Block, offsets: Offsets, draws: int
 ) -> Refined:
-    rounds, log_weights, moments = math.ceil(draws / SCORING_PARTICLES), [], {}
+    rounds, log_weights = math.ceil(draws / SCORING_PARTICLES), []
+    moments: Arrays = {}
     for _ in range(rounds):
         found, drawn = refiner.ppl.to_numpy(refiner.score(subject.seed(), block.inputs, offsets))
         log_weights.append(found[:, : block.length])

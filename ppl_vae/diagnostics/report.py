@@ -76,20 +76,24 @@ class Report:
     @property
     def amortization_gap(self) -> np.ndarray | None:
         """What fitting the guide to this example alone gains."""
-        return self.refined and self.refined.elbo - self.elbo
+        return self.refined.elbo - self.elbo if self.refined else None
 
     @property
     def amortization_error(self) -> np.ndarray | None:
-        return self.refined and np.hypot(self.refined.elbo_error, self.measured.elbo_error)
+        return np.hypot(self.refined.elbo_error, self.measured.elbo_error) if self.refined else None
 
     @property
     def approximation_gap(self) -> np.ndarray | None:
         """What then remains, because the posterior lies outside the guide's family."""
-        return self.refined and self.log_evidence - self.refined.elbo
+        return self.log_evidence - self.refined.elbo if self.refined else None
 
     @property
     def approximation_error(self) -> np.ndarray | None:
-        return self.refined and np.hypot(self.refined.elbo_error, self.measured.evidence_error)
+        return (
+            np.hypot(self.refined.elbo_error, self.measured.evidence_error)
+            if self.refined
+            else None
+        )
 
     @property
     def score(self) -> Score:

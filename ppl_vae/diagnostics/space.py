@@ -101,7 +101,8 @@ class Space(Kernels):
     def values(self, programs: Programs, batch: Batch, position: Array) -> tuple[Arrays, Array]:
         """Each site's value, and ln |det d values / d position| for each example."""
         xp, rows = self.xp, len(position)
-        given, free = {}, {}
+        given: Arrays = {}
+        free: Arrays = {}
         for slot in self.slots:
             shape = (rows, *slot.shape[: slot.axis], *slot.shape[slot.axis + 1 :])
             part = move_axis(xp, position[:, slot.columns].reshape(shape), 0, slot.axis)

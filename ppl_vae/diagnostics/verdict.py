@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy.stats import median_abs_deviation
 
 if TYPE_CHECKING:
     from ppl_vae.diagnostics.report import Report
@@ -29,7 +30,7 @@ def findings(report: Report) -> dict[str, str]:
             "declared": f"The gap is zero, unmeasured: the log evidence is {report.measured.label}."
         }
     faults = dict([*_gap(report), *_modes(report), *_calibration(report), *_collapse(report)])
-    doubts = dict([*_annealing(report), *_tails(report), *_chains(report)])
+    doubts = dict([*_understated(report), *_annealing(report), *_tails(report), *_chains(report)])
     if "missed_mode" in faults and report.gap.mean() < SMALL_GAP:
         faults["missed_mode"] += " The gap above does not count that mass."
     return faults | doubts if faults or doubts else dict(_clean(report))
@@ -68,12 +69,6 @@ def _gap(report: Report) -> Findings:
 
 
 def _split(report: Report, gap: float, amortization: float) -> Findings:
-    if amortization > gap + SMALL_GAP:
-        yield (
-            "understated",
-            f"Fitting each example's guide gains {nats(amortization)} nats, more than the measured "
-            f"gap of {nats(gap)}, which is therefore too low: anneal, with more temperatures.",
-        )
     gap, amortization = max(gap, amortization), max(amortization, 0.0)
     parts = {"amortization": amortization, "approximation": gap - amortization}
     remedies = {
@@ -118,11 +113,11 @@ def _misfit(report: Report) -> Findings:
         yield "untrained", "The encoder's means hardly follow the data, as if it were untrained."
     elif worst == "shifted":
         distance = math.sqrt(max(0, 2 * costs[worst]) / mean.size)
-        yield worst, f"Mostly its means are off, by {distance:.2g} standard deviations a unit."
+        yield worst, f"Mostly the encoder is shifted, by {distance:.2g} standard deviations (RMS)."
     else:
         chosen = ratio < 1 if worst == "narrow" else ratio > 1
         factor = math.exp(np.average(np.log(ratio[chosen]), weights=width[chosen]) / 2)
-        yield worst, f"Mostly it is too {worst}, with {factor:.2g} times the best spread."
+        yield worst, f"Mostly the encoder is too {worst}, with {factor:.2g} times the best spread."
 
 
 def _modes(report: Report) -> Findings:
@@ -144,7 +139,7 @@ def _calibration(report: Report) -> Findings:
         )
         yield (
             "miscalibrated",
-            f"On the model's own data it is miscalibrated in {' and '.join(parts)}.",
+            f"On the model's own data the encoder is miscalibrated in {' and '.join(parts)}.",
         )
 
 
@@ -160,20 +155,33 @@ def _collapse(report: Report) -> Findings:
         )
 
 
+def _understated(report: Report) -> Findings:
+    """Each fitted guide's ELBO is a lower bound too, and may show the estimate to be short."""
+    if report.approximation_gap is None or report.approximation_error is None:
+        return
+    short = -report.approximation_gap.mean()
+    if short > max(SMALL_GAP, 3 * _noise(report.approximation_error)):
+        yield (
+            "understated",
+            f"The fitted guides' ELBO exceeds the estimated log evidence by {nats(short)} nats, so "
+            "the gap is at least that much larger: anneal, with more temperatures.",
+        )
+
+
 def _annealing(report: Report) -> Findings:
     if report.bounds is None:
         return
     width = report.bounds.width
     if not np.isfinite(width).all():
+        yield "loose_bounds", "The posterior reaches past the guide's support: the gap is too low."
+        return
+    # From the median, so that a few very wide examples count as evidence and not as noise.
+    noise = median_abs_deviation(width, scale="normal") / math.sqrt(len(width))
+    if width.mean() > max(SMALL_GAP, LOOSE_BOUNDS * report.gap.mean(), 2 * noise):
         yield (
             "loose_bounds",
-            "The posterior reaches past the guide's support, so the gap is too low.",
-        )
-    elif width.mean() > max(SMALL_GAP, LOOSE_BOUNDS * report.gap.mean()):
-        yield (
-            "loose_bounds",
-            f"On the model's own data the bounds on log p(y) lie {nats(width.mean())} nats apart, so "
-            "the gap may be that much larger: raise temperatures=.",
+            f"On the model's own data the bounds on log p(y) lie {nats(width.mean())} nats apart, "
+            "so the gap may be that much larger: raise temperatures=.",
         )
 
 
@@ -183,8 +191,8 @@ def _tails(report: Report) -> Findings:
         advice = "" if "annealing" in report.skipped else ": leave method= out, to anneal"
         yield (
             "heavy_tails",
-            f"The weights of {share:.0%} of the examples have heavy tails, so the true gap is likely "
-            f"larger{advice}.",
+            f"The weights of {share:.0%} of the examples have heavy tails, so the true gap is "
+            f"likely larger{advice}.",
         )
 
 

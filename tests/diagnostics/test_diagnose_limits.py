@@ -96,9 +96,9 @@ def test_masked_steps_of_an_inner_plate_with_a_conditioning_argument(ppl, backen
     """The examples are the last axis of each site, and the second argument masks steps."""
 
     def steps(y, present, fn):
-        with ppl.plate("data", y.shape[0], dim=-1), ppl.plate("time", 3, dim=-2):
-            with ppl.mask(present.T):
-                fn()
+        data = ppl.plate("data", y.shape[0], dim=-1)
+        with data, ppl.plate("time", 3, dim=-2), ppl.mask(present.T):
+            fn()
 
     def model(y, present):
         steps(

@@ -16,7 +16,7 @@ OFF = CORRELATED.but(bias=np.array([0.2, -0.1, 0.15]), scale=CORRELATED.scale * 
 def test_gap_and_both_parts_match_their_closed_forms(backend):
     flawed = OFF.but(weight=OFF.weight * 0.9)
     y = flawed.draw(6)
-    report = diagnose(flawed.vae(backend), y, checks=["split"], draws=16000, chains=63)
+    report = diagnose(flawed.vae(backend), y, checks=["split"], draws=40000, chains=255)
     gap, approximation = flawed.gap(y), CORRELATED.gap(y)
     assert report.method == "annealed" and "lower estimate" in repr(report)
     assert approximation.min() > 0.4 and (gap - approximation).min() > 0.2
@@ -32,6 +32,14 @@ def test_monte_carlo_errors_are_the_size_of_the_real_ones(backend, method):
     report = diagnose(wide.vae(backend), y, method=method, checks=())
     error = np.sqrt(np.mean((report.gap - wide.gap(y)) ** 2))
     assert error / np.sqrt(np.mean(report.gap_error**2)) == pytest.approx(1, abs=0.4)
+
+
+def test_annealed_weights_are_unbiased_though_the_moves_are_tuned():
+    y = OFF.draw(4)
+    subject = Subject.of(OFF.vae("pyro").runtime.admit(np.tile(y, (1000, 1))), 0, progress=False)
+    log_weights = Annealing(30, 2, 3).log_weights(subject)[0]
+    ratios = np.exp(log_weights.reshape(-1, 4) - OFF.log_evidence(y)).ravel()
+    assert stats.sem(ratios) < 0.02 and ratios.mean() == pytest.approx(1, abs=3 * stats.sem(ratios))
 
 
 def test_annealing_finds_the_gap_that_importance_sampling_misses(backend):
