@@ -103,9 +103,7 @@ def measure(name: str, sampler: Sampler, examples: int, compiles: bool) -> np.nd
     bulk = array_stats.ess(draws, **axes)
     tail = array_stats.ess(draws, method="tail", prob=(0.05, 0.95), **axes)
     ess = np.array([np.median(x.min(axis=-1)) for x in (bulk, tail)])
-    print(
-        f"{name:28}{examples:4} examples {each:9.1f} ms each, ESS {ess[0]:.0f} bulk, {ess[1]:.0f} tail"
-    )
+    print(f"{name:26}{examples:3} examples, {each:.0f} ms each, bulk and tail ESS {ess.round()}")
     return 100 * each / ess
 
 

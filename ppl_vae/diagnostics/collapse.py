@@ -152,6 +152,7 @@ def measure_collapse(subject: Subject, draws: Draws) -> Collapse:
             surveyor.calculus.classes(sites[name].base),
         )
         for name, z in draws.latents.items()
+        if name in draws.divergence
     }
     rows = subject.rng.permutation(len(subject))[:MOST_TESTED]
     encoded, prior = (

@@ -11,16 +11,15 @@ import numpy as np
 
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.sampling import example_shape
-from ppl_vae.diagnostics import gap, listing, pareto, reference, survey, weights
+from ppl_vae.diagnostics import gap, pareto, reference, survey, weights
 from ppl_vae.diagnostics.annealing import Annealing, two_sided
 from ppl_vae.diagnostics.calibration import MOST_SIMULATIONS, calibrate
 from ppl_vae.diagnostics.collapse import measure_collapse
 from ppl_vae.diagnostics.refinement import refine
 from ppl_vae.diagnostics.report import Report
 from ppl_vae.diagnostics.simulation import predict, simulate
-from ppl_vae.diagnostics.space import Space
 from ppl_vae.diagnostics.subject import Subject, Unavailable, joined
-from ppl_vae.errors import ProgramError, require_choice, require_count
+from ppl_vae.errors import require_choice, require_count
 from ppl_vae.vae import VAE
 
 METHODS = ("auto", "exact", "annealed", "importance")
@@ -86,21 +85,12 @@ def diagnose(
     admitted = weights.admit_for_scoring(vae, data, "diagnose", "full", whole=True)
     subject = Subject.of(admitted, seed, progress)
     skipped: dict[str, str] = {}
-    method = _choose(vae, subject, method, skipped)
-    listed, found = method == "exact", gap.weigh(vae, subject, draws, seed)
-    if listed:
-        measured = gap.by_listing(subject, listing.count_states(subject.kernels(Space)))
-    elif method == "annealed":
-        measured = gap.by_annealing(subject, annealing, found.score)
-    else:
-        measured = (
-            gap.by_declaration(vae, found.score)
-            if method == "declared"
-            else gap.by_importance(found)
-        )
-    if method != "annealed" and checks is None:
+    route = gap.choose(vae, subject, method, skipped)
+    found = gap.weigh(vae, subject, draws, seed)
+    measured, listed = gap.measure(vae, subject, route, annealing, found), route == "listed"
+    if route != "annealed" and checks is None:
         wanted.discard("bounds")
-    if method == "declared":
+    if route == "declared":
         wanted &= {"predictive"}
     kept, observed = _encoder_draws(subject)
 
@@ -112,7 +102,7 @@ def diagnose(
             return None
 
     def bounds() -> Any:
-        if method != "annealed":
+        if route != "annealed":
             raise Unavailable("they test the annealing, and there was none")
         simulated = simulate(subject, BOUNDED_EXAMPLES)
         return two_sided(annealing, simulated.subject, simulated.latents)
@@ -123,11 +113,11 @@ def diagnose(
         return reference.sample_reference(subject, rows, reference.CHAINS, *lengths, listed)
 
     def calibration() -> Any:
-        if simulations * admitted.layout.values_per_example > weights.MOST_HELD_VALUES:
+        if simulations * admitted.layout.drawn_per_example > weights.MOST_HELD_VALUES:
             raise Unavailable(f"{simulations} simulations hold over 2^27 values; take fewer")
         return calibrate(simulate(subject, simulations))
 
-    room = weights.MOST_HELD_VALUES // 2 // (len(subject) * admitted.layout.values_per_example)
+    room = weights.MOST_HELD_VALUES // 2 // (len(subject) * admitted.layout.drawn_per_example)
     return Report(
         measured,
         found,
@@ -153,44 +143,6 @@ def _within(name: str, value: object, least: int, most: int) -> int:
     if count > most:
         raise ValueError(f"{name} must be at most {most}, not {count}.")
     return count
-
-
-def _choose(vae: VAE, subject: Subject, method: str, skipped: dict[str, str]) -> str:
-    """The method to use. One that was asked for by name is never replaced by another."""
-    layout = subject.data.layout
-    if vae.exact_encoder or not layout.run.guide.of_kind("latent"):
-        return "declared"
-    points = weights.deterministic_latents(layout)
-    if method in ("auto", "exact"):
-        try:
-            cheap = method == "auto" and not points
-            listing.count_states(
-                subject.kernels(Space), listing.CHEAP_STATES if cheap else listing.MOST_STATES
-            )
-            return "exact"
-        except Unavailable as reason:
-            if method == "exact":
-                raise ProgramError(
-                    f"method='exact' does not apply, because {reason}. Leave method= out."
-                ) from reason
-    for name in points:
-        raise ProgramError(
-            f"The guide gives {name!r} a single point, and importance sampling would then show a "
-            "gap of zero whatever the truth. Give the guide a distribution with some spread; for "
-            "discrete latents with at most 2^20 joint states, method='exact' measures the gap."
-        )
-    if method == "importance":
-        return method
-    try:
-        subject.kernels(Space)
-    except Unavailable as reason:
-        if method == "annealed":
-            raise ProgramError(
-                f"method='annealed' does not apply, because {reason}. Pass method='importance'."
-            ) from reason
-        skipped["annealing"] = str(reason)
-        return "importance"
-    return "annealed"
 
 
 def _encoder_draws(subject: Subject) -> tuple[survey.Draws, dict[str, np.ndarray]]:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from ppl_vae.core.admitted import Admitted
-from ppl_vae.core.layout import PROBE_ROWS
 from ppl_vae.diagnostics import weights
 from ppl_vae.errors import require_count
 from ppl_vae.vae import VAE
@@ -25,7 +24,7 @@ class Score:
     """One value for each example, in nats; higher is better."""
 
     elbo: np.ndarray
-    """mean(log w), for w = P_gen(y, z) / P_enc(z | y)"""
+    """mean(log w), for w = P_gen(y, z) / P_enc(z | y); exact in the enumerated sites"""
     log_evidence: np.ndarray
     """log mean(w), whose expectation is at most log p(y) and rises to it with the draws"""
     elbo_error: np.ndarray
@@ -61,17 +60,18 @@ class Moments:
         self.log_sum, self.log_sum_squares = (np.full(examples, -np.inf) for _ in range(2))
 
     def add(self, rows: slice, block: np.ndarray) -> None:
-        before, added = self.count[rows].copy(), len(block)
+        terms, log_weights = block
+        before, added = self.count[rows].copy(), len(terms)
         self.count[rows] += added
         share = added / self.count[rows]
         with np.errstate(invalid="ignore", divide="ignore"):  # a weight of zero is legal
-            mean = block.mean(axis=0)
+            mean = terms.mean(axis=0)
             # Chan, Golub and LeVeque's merge of two sums of squares.
-            self.squares[rows] += added * block.var(axis=0)
+            self.squares[rows] += added * terms.var(axis=0)
             self.squares[rows] += (mean - self.mean[rows]) ** 2 * before * share
             self.mean[rows] = (1 - share) * self.mean[rows] + share * mean
-            top = np.nan_to_num(block.max(axis=0), neginf=0.0)
-            scaled = np.exp(block - top)
+            top = np.nan_to_num(log_weights.max(axis=0), neginf=0.0)
+            scaled = np.exp(log_weights - top)
             for sums, power in ((self.log_sum, 1), (self.log_sum_squares, 2)):
                 logged = power * top + np.log((scaled**power).sum(axis=0))
                 sums[rows] = np.logaddexp(sums[rows], logged)
@@ -84,13 +84,15 @@ class Moments:
             log_evidence, method = self.mean, f"a lower bound: {bound.label}"
         elif vae.exact_encoder or not data.layout.latents(local=True):
             method = "exact, as the encoder is"
+        elif weights.all_summed(data.layout):
+            method = "exact, as every latent is enumerated"
         elif weights.deterministic_latents(data.layout):
             method = "only a lower bound, as the encoder is deterministic"
         with np.errstate(invalid="ignore", divide="ignore"):
             error = np.sqrt(self.squares / (draws - 1) / draws)
             ess = np.exp(2 * self.log_sum - self.log_sum_squares)
         observed = sum(math.prod(site.shape) for site in data.layout.observed.values())
-        dimensions = observed // PROBE_ROWS[0] or data.columns[0][0].size
+        dimensions = observed // data.layout.rows or data.columns[0][0].size
         notes = (_UNTRAINED,) if data.runtime.store.untouched and type(vae) is VAE else ()
         return Score(self.mean, log_evidence, error, ess, dimensions, draws, method, notes)
 

@@ -19,7 +19,7 @@ from ppl_vae.core.admitted import Admitted
 from ppl_vae.diagnostics import listing
 from ppl_vae.diagnostics.space import Space
 from ppl_vae.diagnostics.subject import Block, Inputs, Kernels, Subject, Unavailable, joined
-from ppl_vae.diagnostics.target import row_sum
+from ppl_vae.diagnostics.terms import model_density, row_sum
 from ppl_vae.objectives.elbo import has_fixed_support
 
 RATE, DISCRETE_RATE = 0.05, 0.2
@@ -105,8 +105,8 @@ class Refiner(Kernels):
         def one(_: Any) -> tuple[Array, Array, Arrays]:
             sites = self.guide(inputs, offsets, {})
             values = {site.name: site.value for site in sites}
-            model = programs.trace(programs.model, inputs.batch, given=values)
-            log_weight = row_sum(xp, model.scored.values(), plate) - row_sum(xp, sites, plate)
+            joint = model_density(programs, inputs.batch, values)[0]
+            log_weight = joint - row_sum(xp, sites, plate)
             scored = row_sum(xp, (site for site in sites if not site.base.has_rsample), plate)
             drawn = {site.name: self.by_row(site) for site in sites if not site.discrete}
             return log_weight, scored + xp.zeros_like(log_weight), drawn
@@ -165,9 +165,8 @@ class Lister(Kernels):
 
         def one(position: Array) -> tuple[Array, Array]:
             values = self.space.values(programs, inputs.batch, position)[0]
-            model = programs.trace(programs.model, inputs.batch, given=values)
             guide = self.refiner.guide(inputs, offsets, values)
-            return row_sum(self.xp, model.scored.values(), plate), row_sum(self.xp, guide, plate)
+            return model_density(programs, inputs.batch, values)[0], row_sum(self.xp, guide, plate)
 
         return self.ppl.vectorize(one, positions, len(positions), "different")
 

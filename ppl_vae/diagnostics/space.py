@@ -11,8 +11,7 @@ import numpy as np
 from ppl_vae.backends import Array, Arrays, Batch
 from ppl_vae.backends.calculus import Classes
 from ppl_vae.backends.site import Site, Trace
-from ppl_vae.core.admitted import Admitted, spread
-from ppl_vae.core.layout import PROBE_ROWS
+from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.programs import Programs
 from ppl_vae.diagnostics.subject import Inputs, Kernels, Unavailable, move_axis
 
@@ -24,7 +23,7 @@ class Slot:
     name: str
     columns: slice
     shape: tuple[int, ...]
-    """The unconstrained value's shape, or that of the class indices, for `PROBE_ROWS[0]` rows."""
+    """The unconstrained value's shape, or that of the class indices, in the layout's run."""
     axis: int
     """The examples' axis in `shape`, from the left."""
     classes: Classes | None
@@ -39,18 +38,18 @@ class Space(Kernels):
         super().__init__(data)
         guide = self.layout.run.guide
         for site in guide.scored.values():
-            if site.auxiliary or (site.kind == "factor" and not site.training_only):
+            if (site.auxiliary or site.kind == "factor") and not site.training_only:
                 raise Unavailable(f"the guide's site {site.name!r} has no twin in the model")
         sites = [s for s in self.layout.latents(local=True).values() if s.name in guide.sites]
         store = self.runtime.store
-        batch = self.runtime.place(data.batch(spread(data.columns, PROBE_ROWS[0])))
+        batch = self.runtime.place(data.probe_batch())
         inputs = Inputs(store.weights, store.buffers, batch)
         shapes = self.ppl.sketch(self._free_shapes, store.device, inputs)
         self.slots: list[Slot] = []
         self.size = 0
         for site in sites:
             shape, classes = shapes[site.name], self.calculus.classes(site.base)
-            columns = slice(self.size, self.size + math.prod(shape) // PROBE_ROWS[0])
+            columns = slice(self.size, self.size + math.prod(shape) // self.layout.rows)
             axis = len(site.shape) + site.row_axis(self.layout.plate)
             constrained = not (classes or self.calculus.is_real(site.base))
             dtype = guide.sites[site.name].value.dtype

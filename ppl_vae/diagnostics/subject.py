@@ -45,8 +45,8 @@ class Kernels:
         self.xp = self.ppl.xp
 
     def programs(self, inputs: Inputs) -> Programs:
-        plate = self.layout.plate
-        return self.runtime.programs(self.role, inputs.weights, inputs.buffers, False, plate)
+        structure = self.layout.plate, self.layout.marked
+        return self.runtime.programs(self.role, inputs.weights, inputs.buffers, False, *structure)
 
     def compile(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`call(seed, *arrays)`, whose result stays on the device."""
@@ -109,7 +109,8 @@ class Subject:
         """How many runs of one example fit into a block."""
         runtime = self.data.runtime
         where = "cpu" if runtime.ppl.describe(runtime.store.device) == "cpu" else "gpu"
-        room = VALUES_A_BLOCK[where] // self.data.layout.values_per_example
+        summed = math.prod(len(m.states) for m in self.data.layout.marked if not m.in_guide)
+        room = VALUES_A_BLOCK[where] // self.data.layout.drawn_per_example // summed
         return min(max(room, 1), MOST_ROWS_A_BLOCK)
 
     def block_size(self, copies: int) -> int:

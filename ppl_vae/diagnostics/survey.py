@@ -11,8 +11,9 @@ import numpy as np
 from ppl_vae.backends import Array, Arrays
 from ppl_vae.backends.site import Site, Trace
 from ppl_vae.core.admitted import Admitted
+from ppl_vae.core.enumeration import complete_run
 from ppl_vae.diagnostics.subject import Block, Inputs, Kernels, Subject, joined, move_axis
-from ppl_vae.diagnostics.target import row_sum
+from ppl_vae.diagnostics.terms import row_sum
 
 PARTICLES = 25
 MOST_ROWS = 256
@@ -25,7 +26,7 @@ class Draws(NamedTuple):
     prior: Arrays
     """Independent draws from the prior, under each example's conditioning."""
     divergence: Arrays
-    """ln P_enc - ln P_pri: for each unit if both programs score units, and else for the site."""
+    """ln P_enc - ln P_pri: for each site of the guide: by unit, if both programs score units."""
     likelihood: Array
     """ln P_dec(y | z)"""
 
@@ -33,8 +34,7 @@ class Draws(NamedTuple):
 class Surveyor(Kernels):
     def __init__(self, data: Admitted) -> None:
         super().__init__(data)
-        guide = self.layout.run.guide.sites
-        self.names = [name for name in self.layout.latents(local=True) if name in guide]
+        self.names = list(self.layout.latents(local=True))
         self.draw, self.score = self.compile(self.stage(self._draw)), self.compile(self._score)
 
     def _likelihood(self, model: Trace) -> Array:
@@ -56,11 +56,12 @@ class Surveyor(Kernels):
         programs = self.programs(inputs)
 
         def one(_: Any) -> Draws:
-            guide, model = programs.run(inputs.batch)
+            guide, model = complete_run(programs, inputs.batch, {})
+            drawn = [name for name in self.names if name in guide.sites]
             return Draws(
                 self._values(model),
                 self._values(programs.trace(programs.model, inputs.batch, score=False)),
-                {n: self._divergence(guide.sites[n], model.sites[n]) for n in self.names},
+                {n: self._divergence(guide.sites[n], model.sites[n]) for n in drawn},
                 self._likelihood(model),
             )
 
@@ -96,7 +97,7 @@ def survey(subject: Subject, draws: int, what: str) -> Iterator[tuple[Block, Dra
             kept = np.s_[:draws, : block.length]
             *by_site, likelihood = zip(*parts, strict=True)
             latents, prior, divergence = (
-                {name: whole[name][kept] for name in surveyor.names}
+                {name: whole[name][kept] for name in surveyor.names if name in whole}
                 for whole in (joined(list(part), 0) for part in by_site)
             )
             yield block, Draws(latents, prior, divergence, np.concatenate(likelihood)[kept])

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from ppl_vae.backends import Array, Arrays
-from ppl_vae.backends.site import Site, Trace, pad_right
+from ppl_vae.backends.site import Kind, Site, Trace, pad_right
 from ppl_vae.core.admitted import Admitted
-from ppl_vae.core.table import sum_to_plate, total
 from ppl_vae.diagnostics.space import Space
 from ppl_vae.diagnostics.subject import Inputs, Kernels, move_axis
+from ppl_vae.diagnostics.terms import JOINT, PRIOR, model_density, row_sum
 
-Source = Literal["guide", "prior"]
+Source = Literal["prior", "guide"]
+SOURCES: tuple[Source, ...] = ("prior", "guide")
 
 
 class Point(NamedTuple):
@@ -34,12 +34,6 @@ def blend(xp: Array, beta: Array, joint: Array, source: Array) -> Array:
     return xp.where(beta == 1, joint, beta * joint + (1 - beta) * source)
 
 
-def row_sum(xp: Array, sites: Iterable[Site], plate: frozenset[str]) -> Array:
-    """The reported log-densities of some sites, added up for each example."""
-    counted = (site for site in sites if site.plate(plate) and not site.training_only)
-    return total(sum_to_plate(xp, site, site.log_density[None], plate)[0] for site in counted)
-
-
 class Target(Kernels):
     """The path source(z)^(1 - beta) P_gen(y, z)^beta, as densities of the position.
 
@@ -52,9 +46,12 @@ class Target(Kernels):
         self.densities, self.force = self.stage(self._densities), self.stage(self._force)
         self._staged_point = self.stage(self._point)
         self.locate = self.compile(self._locate)
-        self.describe = self.compile(self._describe)
+        self.describe = self.compile(self.stage(self._describe))
         self.begin, self.measure = self.compile(self.point), self.compile(self.densities)
-        self._draws = {name: self.compile(getattr(self, f"_{name}_draws")) for name in SOURCES}
+        self._draws = {
+            "guide": self.compile(self._guide_draws),
+            "prior": self.compile(self._prior_draws),
+        }
 
     def draws(self, source: Source, seed: int, inputs: Inputs, chains: int) -> Array:
         return self._draws[source](seed, inputs, self.xp.zeros(chains))
@@ -75,10 +72,6 @@ class Target(Kernels):
         trace = programs.trace(programs.model, inputs.batch, given=given, score=False)
         return self.space.position(trace)
 
-    def _model(self, inputs: Inputs, values: Arrays) -> Trace:
-        programs = self.programs(inputs)
-        return programs.trace(programs.model, inputs.batch, given=values)
-
     def _padding(self, trace: Trace) -> Array:
         """The prior's density at units that both programs mask, which would else drift away."""
         sites = []
@@ -89,26 +82,22 @@ class Target(Kernels):
                 sites.append(replace(site, log_density=whole - site.log_density))
         return row_sum(self.xp, sites, self.layout.plate)
 
-    def log_joint(self, inputs: Inputs, position: Array) -> Array:
-        values, log_det = self.space.values(self.programs(inputs), inputs.batch, position)
-        return self._joint(self._model(inputs, values), log_det)
-
-    def _joint(self, model: Trace, log_det: Array) -> Array:
-        joint = row_sum(self.xp, model.scored.values(), self.layout.plate)
-        return joint + log_det + self._padding(model)
+    def log_model(self, inputs: Inputs, position: Array, kinds: tuple[Kind, ...]) -> Array:
+        programs = self.programs(inputs)
+        values, log_det = self.space.values(programs, inputs.batch, position)
+        density, trace = model_density(programs, inputs.batch, values, kinds)
+        return density + log_det + self._padding(trace)
 
     def log_source(self, inputs: Inputs, position: Array, source: Source) -> Array:
-        programs, plate = self.programs(inputs), self.layout.plate
-        values, log_det = self.space.values(programs, inputs.batch, position)
         if source == "prior":
-            model = self._model(inputs, values)
-            sites = [model.sites[name] for name in values]
-            return row_sum(self.xp, sites, plate) + log_det + self._padding(model)
+            return self.log_model(inputs, position, PRIOR)
+        programs = self.programs(inputs)
+        values, log_det = self.space.values(programs, inputs.batch, position)
         guide = programs.trace(programs.guide, inputs.batch, given=values)
         sites = [self._within_support(site) for site in guide.of_kind("latent").values()]
         if any(site.mask is not None for site in sites):
-            log_det = log_det + self._padding(self._model(inputs, values))
-        return row_sum(self.xp, sites, plate) + log_det
+            log_det = log_det + self._padding(programs.trace(programs.model, inputs.batch, values))
+        return row_sum(self.xp, sites, self.layout.plate) + log_det
 
     def _within_support(self, site: Site) -> Site:
         """Without validation, a density gives a meaningless number outside its support."""
@@ -122,7 +111,8 @@ class Target(Kernels):
 
     def _both(self, inputs: Inputs, first: Array, second: Array) -> tuple[Array, Array]:
         def one(pair: tuple[Array, Array]) -> tuple[Array, Array]:
-            return self.log_joint(inputs, pair[0]), self.log_source(inputs, pair[1], self.source)
+            joint = self.log_model(inputs, pair[0], JOINT)
+            return joint, self.log_source(inputs, pair[1], self.source)
 
         return self.ppl.vectorize(one, (first, second), len(first), "different")
 
@@ -151,20 +141,14 @@ class Target(Kernels):
 
     def _describe(self, inputs: Inputs, position: Array) -> tuple[Arrays, Array, Array, Array]:
         """The latents with the examples first, ln P_dec(y | z), the joint, and the log weight."""
-        programs, plate = self.programs(inputs), self.layout.plate
 
         def one(position: Array) -> tuple[Arrays, Array, Array, Array]:
-            values, log_det = self.space.values(programs, inputs.batch, position)
-            model = self._model(inputs, values)
-            joint = self._joint(model, log_det)
-            return (
-                {name: self.by_row(model.sites[name]) for name in values},
-                row_sum(self.xp, model.of_kind("observed", "factor").values(), plate),
-                joint,
-                joint - self.log_source(inputs, position, "guide"),
-            )
+            values = self.space.values(self.programs(inputs), inputs.batch, position)[0]
+            latents = {
+                s.name: move_axis(self.xp, values[s.name], s.axis, 0) for s in self.space.slots
+            }
+            joint = self.log_model(inputs, position, JOINT)
+            prior, guide = (self.log_source(inputs, position, source) for source in SOURCES)
+            return latents, joint - prior, joint, joint - guide
 
         return self.ppl.vectorize(one, position, len(position), "different")
-
-
-SOURCES: tuple[Source, ...] = ("guide", "prior")

@@ -30,7 +30,7 @@ def admit_for_scoring(
         raise TypeError(f"{routine} takes a VAE. Wrap your programs in pv.VAE(model, guide).")
     admitted = vae.runtime.admit(data, role)
     admitted.layout.require_per_example(routine)
-    most = MOST_HELD_VALUES // admitted.layout.values_per_example
+    most = MOST_HELD_VALUES // admitted.layout.drawn_per_example
     if whole and len(admitted) > most:
         raise ValueError(
             f"{routine} holds its examples at once, up to 2^27 values: {most} of these examples, "
@@ -49,6 +49,12 @@ def deterministic_latents(layout: Layout) -> list[str]:
     return [name for name, site in guide.items() if site.point_mass]
 
 
+def all_summed(layout: Layout) -> bool:
+    """Whether every latent is enumerated, so that nothing is left to draw."""
+    names = {*layout.latents(local=True), *layout.run.guide.of_kind("latent")}
+    return names <= {mark.name for mark in layout.marked}
+
+
 def require_density(layout: Layout, routine: str) -> None:
     for name in deterministic_latents(layout):
         prior = layout.run.model.sites[name]
@@ -60,13 +66,17 @@ def require_density(layout: Layout, routine: str) -> None:
 
 
 def _log_weights(programs: Programs, particles: int, batch: Batch) -> Array:
-    return tabulate(programs, batch, particles).log_weights
+    table = tabulate(programs, batch, particles)
+    return programs.ppl.xp.stack([table.log_weights, table.log_importance])
 
 
 def blocks(
     data: Admitted, draws: int, seed: int, progress: bool
 ) -> Iterator[tuple[slice, np.ndarray]]:
-    """Yield rows and float64 log weights of shape (some draws, those rows), until all are drawn."""
+    """Yield rows and a float64 block of shape (2, some draws, those rows), until all are drawn.
+
+    It holds the ELBO's terms and the log importance weights, which differ if sites are enumerated.
+    """
     on_cpu = data.runtime.ppl.describe(data.runtime.store.device) == "cpu"
     room = VALUES_A_BLOCK["cpu" if on_cpu else "gpu"] // data.layout.values_per_example
     room = min(max(room, 1), MOST_ROWS_A_BLOCK)
@@ -82,14 +92,14 @@ def blocks(
         for rows, batch in data.chunks(size, seed):
             for done in range(0, draws, particles):
                 block = call(derive_seed(seed, rows.start, done), batch)
-                block = block[: draws - done, : rows.stop - rows.start].astype(np.float64)
+                block = block[:, : draws - done, : rows.stop - rows.start].astype(np.float64)
                 _require_defined(block, rows)
                 yield rows, block
             bar.update(rows.stop - rows.start)
 
 
 def _require_defined(block: np.ndarray, rows: slice) -> None:
-    undefined = (np.isnan(block) | (block == np.inf)).any(axis=0)
+    undefined = (np.isnan(block) | (block == np.inf)).any(axis=(0, 1))
     if undefined.any():
         raise FloatingPointError(
             f"Row {rows.start + undefined.argmax()} has a log weight that is NaN or +inf. Look for "
