@@ -9,8 +9,6 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.distributions import biject_to, constraints, transform_to
-from torch.nn.functional import binary_cross_entropy_with_logits, softplus
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from ppl_vae.backends.calculus import Calculus, Classes, Move, Warp, innermost, rebuilt
@@ -21,29 +19,12 @@ from ppl_vae.backends.site import Site, base_of, unwrap
 stock = torch.distributions
 
 
-class _PlainBernoulli(TorchFunctionMode):
-    """Under vmap, torch spells this kernel as thirty passes, some in place and never pruned."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        options = {key: value for key, value in (kwargs or {}).items() if value is not None}
-        if func is binary_cross_entropy_with_logits and options == {"reduction": "none"}:
-            logits, target = args
-            return softplus(logits) - logits * target
-        return func(*args, **(kwargs or {}))
-
-
 class _Staged:
     """Traces a function once for each set of shapes, which takes Pyro's handlers out of it."""
 
     def __init__(self, fn: Callable[..., Any], programs: Any, device: torch.device) -> None:
-        self.original, self.programs, self.device = fn, programs, device
+        self.fn, self.programs, self.device = fn, programs, device
         self.traces: dict[Any, Traced] = {}
-
-    def fn(self, *inputs: Any) -> Any:
-        with _PlainBernoulli():
-            return self.original(*inputs)
 
     def __call__(self, *inputs: Any) -> Any:
         leaves, structure = tree_flatten(inputs)
