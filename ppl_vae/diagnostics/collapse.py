@@ -142,6 +142,9 @@ def _information(subject: Subject) -> tuple[float, float, float]:
 def measure_collapse(subject: Subject, draws: Draws) -> Collapse:
     if len(subject) < 2:
         raise Unavailable("it compares examples, and there is only one")
+    for site in subject.data.layout.run.guide.of_kind("latent").values():
+        if site.auxiliary:
+            raise Unavailable(f"the guide's site {site.name!r} has no twin in the model")
     surveyor: Surveyor = subject.kernels(Surveyor)
     sites = surveyor.layout.run.model.sites
     levels = {

@@ -124,7 +124,9 @@ def diagnose(
         kept.latents,
         kept.likelihood,
         observed,
-        refined=attempt("split", lambda: refine(subject, refine_steps, draws // 2, listed)),
+        refined=attempt(
+            "split", lambda: refine(subject, refine_steps, draws // 2, listed, measured)
+        ),
         bounds=attempt("bounds", bounds),
         reference=attempt("reference", posterior),
         calibration=attempt("calibration", calibration),

@@ -17,6 +17,7 @@ from ppl_vae.backends import Array, Arrays
 from ppl_vae.backends.site import Site
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.diagnostics import listing
+from ppl_vae.diagnostics.gap import Gap
 from ppl_vae.diagnostics.space import Space
 from ppl_vae.diagnostics.subject import Block, Inputs, Kernels, Subject, Unavailable, joined
 from ppl_vae.diagnostics.terms import model_density, row_sum
@@ -24,7 +25,8 @@ from ppl_vae.objectives.elbo import has_fixed_support
 
 RATE, DISCRETE_RATE = 0.05, 0.2
 DECAYS = (0.8, 0.95)
-PARTICLES, SCORING_PARTICLES = 4, 16
+PARTICLES, MOST_PARTICLES, SCORING_PARTICLES = 4, 64, 16
+FEW_UNITS = 24
 
 Offsets = dict[str, Arrays]
 """By site and parameter, in the site's own arrangement of axes."""
@@ -43,11 +45,17 @@ class Refiner(Kernels):
         super().__init__(data)
         self.sites = self.layout.run.guide.of_kind("latent")
         for site in self.sites.values():
-            if site.auxiliary or not has_fixed_support(site):
+            if site.auxiliary:
+                raise Unavailable(f"the guide's site {site.name!r} has no twin in the model")
+            if not has_fixed_support(site):
                 raise Unavailable(f"the guide's site {site.name!r} has no fixed support to fit on")
-        self.particles = PARTICLES * (
-            1 if all(s.reparameterized for s in self.sites.values()) else 2
+        # The noise of a score-function gradient grows with the number of units that share it.
+        scored = sum(math.prod(s.shape) for s in self.sites.values() if not s.reparameterized)
+        crowding = math.sqrt(max(1, scored / self.layout.rows / FEW_UNITS))
+        self.particles = (
+            min(MOST_PARTICLES, math.ceil(2 * PARTICLES * crowding)) if scored else PARTICLES
         )
+        self.discrete_rate = DISCRETE_RATE / crowding
         self.gradient = self.stage(self._gradient)
         self.step, self.score = self.compile(self._step), self.compile(self.stage(self._score))
 
@@ -143,7 +151,9 @@ class Refiner(Kernels):
         gradients = self.gradient(inputs, _offsets(state))
         return {
             name: {
-                key: update(adam, gradients[name][key], DISCRETE_RATE if site.discrete else RATE)
+                key: update(
+                    adam, gradients[name][key], self.discrete_rate if site.discrete else RATE
+                )
                 for key, adam in state[name].items()
             }
             for name, site in self.sites.items()
@@ -225,8 +235,7 @@ def _listed(subject: Subject, refiner: Refiner, block: Block, offsets: Offsets) 
     return Refined(listing.expected_log_weight(*densities), np.zeros(block.length), {}, {})
 
 
-def refine(subject: Subject, steps: int, draws: int, listed: bool) -> Refined:
-    """Fit the offsets, and score them on `draws` fresh draws or, if `listed`, on all states."""
+def _refine(subject: Subject, steps: int, draws: int, listed: bool) -> Refined:
     refiner: Refiner = subject.kernels(Refiner)
     copies, parts = refiner.particles, []
     size = listing.block_size(subject, copies) if listed else subject.block_size(copies)
@@ -240,3 +249,15 @@ def refine(subject: Subject, steps: int, draws: int, listed: bool) -> Refined:
         joined([part.mean for part in parts], 0),
         joined([part.variance for part in parts], 0),
     )
+
+
+def refine(subject: Subject, steps: int, draws: int, listed: bool, start: Gap) -> Refined:
+    """Fit the offsets, and score them on `draws` fresh draws or, if `listed`, on all states."""
+    if not np.isfinite(start.elbo).all():
+        raise Unavailable("the ELBO that it would start from is not finite")
+    refined = _refine(subject, steps, draws, listed)
+    loss = np.mean(start.elbo - refined.elbo)
+    noise = math.sqrt(np.sum(start.elbo_error**2 + refined.elbo_error**2)) / len(subject)
+    if not loss < 0.05 + 3 * noise:
+        raise Unavailable(f"the fits ended {loss:.2g} nats below their start; raise refine_steps=")
+    return refined

@@ -41,7 +41,9 @@ def rows(report: Report) -> Iterator[Row]:
     yield _mean("gap", report.gap, remark)
     if report.amortization_gap is not None and report.approximation_gap is not None:
         yield _mean(
-            "  amortization", report.amortization_gap, "closed by fitting each example's guide"
+            "  amortization",
+            report.amortization_gap,
+            "at least; closed by fitting each example's guide",
         )
         yield _mean("  approximation", report.approximation_gap, "left by the guide's family")
     if report.bounds:

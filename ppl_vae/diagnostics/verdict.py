@@ -69,11 +69,14 @@ def _gap(report: Report) -> Findings:
 
 
 def _split(report: Report, gap: float, amortization: float) -> Findings:
-    gap, amortization = max(gap, amortization), max(amortization, 0.0)
+    amortization = min(max(amortization, 0.0), gap)
+    richer = "such as a low-rank Normal or a flow"
+    if report.latents.keys() <= report.discrete:
+        richer = "in which more units depend on each other"
     parts = {"amortization": amortization, "approximation": gap - amortization}
     remedies = {
         "amortization": "enlarge the encoder or train it longer",
-        "approximation": "give the guide a richer family, such as a low-rank Normal or a flow",
+        "approximation": f"give the guide a richer family, {richer}",
     }
     for rank, name in enumerate(sorted(parts, key=lambda name: -parts[name])):
         if rank == 0 or parts[name] >= max(SMALL_GAP, NOTABLE_SHARE * gap):
@@ -113,7 +116,7 @@ def _misfit(report: Report) -> Findings:
         yield "untrained", "The encoder's means hardly follow the data, as if it were untrained."
     elif worst == "shifted":
         distance = math.sqrt(max(0, 2 * costs[worst]) / mean.size)
-        yield worst, f"Mostly the encoder is shifted, by {distance:.2g} standard deviations (RMS)."
+        yield worst, f"Mostly the encoder is shifted, by {distance:.2f} standard deviations (RMS)."
     else:
         chosen = ratio < 1 if worst == "narrow" else ratio > 1
         factor = math.exp(np.average(np.log(ratio[chosen]), weights=width[chosen]) / 2)

@@ -119,6 +119,33 @@ def test_masked_steps_of_an_inner_plate_with_a_conditioning_argument(ppl, backen
     assert report.reference.converged.all() and abs(report.bounds.width.mean()) < 0.1
 
 
+def test_a_fit_that_ends_below_its_start_is_not_reported_as_a_split():
+    vae = scalar_vae(
+        "pyro",
+        normal,
+        lambda ppl, y: ppl.dist.Normal(y + 1e-4, 1e-3),
+        lambda ppl, z: ppl.dist.Normal(z, 1e-3),
+    )
+    report = diagnose(vae, Y, method="importance", checks=["split"], refine_steps=1)
+    assert report.amortization_gap is None and "raise refine_steps=" in report.skipped["split"]
+
+
+def test_an_encoder_that_draws_what_the_model_rules_out_has_an_infinite_gap():
+    def logits(ppl, last):
+        return ppl.xp.asarray([0.0, 0.0, last])
+
+    vae = scalar_vae(
+        "pyro",
+        lambda ppl: ppl.dist.Categorical(logits=logits(ppl, -np.inf)),
+        lambda ppl, y: ppl.dist.Categorical(logits=logits(ppl, -12.0)),
+    )
+    report = diagnose(vae, Y, simulations=64)
+    evidence = np.log(stats.norm([[0], [1]]).pdf(Y).mean(axis=0))
+    np.testing.assert_allclose(report.log_evidence, evidence, atol=1e-5)
+    assert np.isposinf(report.gap).all() and next(iter(report.findings)) == "impossible"
+    assert "gap is infinite" in report.to_html()
+
+
 def test_a_transformed_guide_is_fitted_through_its_base(backend):
     def encoder(ppl, y):
         stretch = ppl.dist.transforms.AffineTransform(1.0, 2.0)

@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
-from known_posteriors import diagnose, param
+from known_posteriors import diagnose, param, scalar_vae
 from scipy import optimize, stats
 from scipy.special import log_expit, log_softmax, logsumexp, softmax
 
@@ -61,6 +61,21 @@ def test_listing_matches_brute_force_in_the_gap_and_its_parts(backend):
     np.testing.assert_allclose(report.amortization_gap, best - elbos, atol=0.03)
     drawn = report.reference.latents["bits"].mean(axis=(0, 1))
     np.testing.assert_allclose(drawn, softmax(JOINT, axis=0).T @ BITS, atol=0.05)
+
+
+def test_the_split_of_hundreds_of_bits_is_not_lost_in_the_gradients_noise():
+    """The bits are independent, so the whole gap is amortization."""
+    vae = scalar_vae(
+        "pyro",
+        lambda ppl: ppl.dist.Bernoulli(logits=ppl.xp.zeros(300)).to_event(1),
+        lambda ppl, y: ppl.dist.Bernoulli(logits=0.6 * (y - 0.5)).to_event(1),
+        lambda ppl, z: ppl.dist.Normal(z, 1.0).to_event(1),
+    )
+    y = np.random.default_rng(0).normal(0.5, 1, (2, 300)).astype(np.float32)
+    report = diagnose(vae, y, method="importance", checks=["split"])
+    evidence = np.log(stats.norm([[[0]], [[1]]]).pdf(y).mean(axis=0)).sum(axis=1)
+    assert (evidence - report.elbo).min() > 4
+    np.testing.assert_allclose(report.refined.elbo, evidence, atol=0.05)
 
 
 def test_annealing_by_gibbs_moves_matches_brute_force(backend):

@@ -52,7 +52,9 @@ def test_a_class_that_only_the_model_has_is_summed_out_everywhere(backend):
     if checks:
         mean = np.trapezoid(np.exp(joint - evidence) * z, z, axis=0)
         np.testing.assert_allclose(report.reference.latents["z"].mean(axis=(0, 1)), mean, atol=0.08)
-        assert report.approximation_gap.mean() < gap.mean() and list(report.collapse.levels) == ["z"]
+        assert report.approximation_gap.mean() < gap.mean() and list(report.collapse.levels) == [
+            "z"
+        ]
 
 
 def test_the_elbo_is_the_guides_and_the_evidence_sums_over_its_classes(backend):
