@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp
+import scipy
 
 from ppl_vae.backends import Array
 from ppl_vae.core.admitted import Admitted
@@ -136,7 +136,7 @@ class Annealing:
 
 
 def log_mean_exp(log_weights: np.ndarray) -> np.ndarray:
-    return logsumexp(log_weights, axis=0) - math.log(len(log_weights))
+    return scipy.special.logsumexp(log_weights, axis=0) - math.log(len(log_weights))
 
 
 def jackknife_error(log_weights: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ import functools
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import binom
+import scipy  # its submodules load on first use, so importing ppl_vae stays quick
 
 from ppl_vae.diagnostics import survey
 from ppl_vae.diagnostics.simulation import Simulation
@@ -28,7 +28,7 @@ def coverage(count: int, lower: np.ndarray, upper: np.ndarray) -> float:
     counts, chances, before = np.zeros(1, int), np.ones(1), 0.0
     for point, low, high in zip(GRID, lower, upper, strict=True):
         reached = np.arange(low, high + 1)
-        steps = binom.pmf(
+        steps = scipy.stats.binom.pmf(
             reached[:, None] - counts, count - counts, (point - before) / (1 - before)
         )
         counts, chances, before = reached, steps @ chances, point
@@ -40,8 +40,8 @@ def band(count: int, level: float) -> np.ndarray:
     """Limits (2, grid) on the empirical CDF that hold at all points with chance 1 - level."""
 
     def limits(pointwise: float) -> np.ndarray:
-        lower = binom.ppf(pointwise / 2, count, GRID)
-        return np.stack([lower, binom.isf(pointwise / 2, count, GRID)]).astype(int)
+        lower = scipy.stats.binom.ppf(pointwise / 2, count, GRID)
+        return np.stack([lower, scipy.stats.binom.isf(pointwise / 2, count, GRID)]).astype(int)
 
     safe, tight = level / len(GRID), level  # Bonferroni's level is safe
     for _ in range(10):

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.spatial.distance import pdist, squareform
-from scipy.special import logsumexp
+import scipy
 
 from ppl_vae.backends import Array
 from ppl_vae.core.admitted import Admitted
@@ -95,7 +94,8 @@ def _level(z: np.ndarray, prior: np.ndarray, divergence: np.ndarray, classes: An
 def energy_test(first: np.ndarray, second: np.ndarray, rng: np.random.Generator) -> float:
     """Székely and Rizzo's (2004) permutation test, for two samples of equal size."""
     pooled = np.concatenate([first, second])
-    distances = squareform(pdist(pooled / np.maximum(pooled.std(axis=0), 1e-12)))
+    standard = pooled / np.maximum(pooled.std(axis=0), 1e-12)
+    distances = scipy.spatial.distance.squareform(scipy.spatial.distance.pdist(standard))
     signs = np.tile(np.repeat([1.0, -1.0], len(first)), (PERMUTATIONS + 1, 1))
     signs[1:] = rng.permuted(signs[1:], axis=1)
     energies = -((signs @ distances) * signs).sum(axis=1)
@@ -133,7 +133,7 @@ def _information(subject: Subject) -> tuple[float, float, float]:
     terms = []
     for _ in range(MIXED_DRAWS):
         crossed, prior = mixer.ppl.to_numpy(mixer.cross(subject.seed(), block.inputs))
-        mixed = logsumexp(crossed.astype(np.float64), axis=1) - math.log(count)
+        mixed = scipy.special.logsumexp(crossed.astype(np.float64), axis=1) - math.log(count)
         terms.append([np.mean(np.diag(crossed) - mixed), np.mean(mixed - prior)])
     information, aggregate = np.mean(terms, axis=0)
     return float(information), math.log(count), float(aggregate)

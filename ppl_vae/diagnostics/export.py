@@ -25,8 +25,9 @@ def _group(
         name: [*leading, *(f"{name}_dim_{i}" for i in range(x.ndim - len(leading)))]
         for name, x in arrays.items()
     }
+    sampled = [dim for dim in leading if dim in ("chain", "draw")]
     coords = {} if examples is None else {"example": examples}
-    return dict_to_dataset(arrays, dims=dims, coords=coords, sample_dims=[], attrs=attrs)
+    return dict_to_dataset(arrays, dims=dims, coords=coords, sample_dims=sampled, attrs=attrs)
 
 
 def _one_chain(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from scipy.special import logsumexp, softmax
+import scipy
 
 from ppl_vae.backends import Array
 from ppl_vae.diagnostics.space import Space
@@ -66,7 +66,7 @@ def _listed(subject: Subject) -> Iterator[tuple[Block, np.ndarray]]:
 
 def expected_log_weight(joint: np.ndarray, guide: np.ndarray) -> np.ndarray:
     """The ELBO, sum_z P_enc(z | y) (ln P_gen(y, z) - ln P_enc(z | y))."""
-    weight = softmax(guide, axis=0)
+    weight = scipy.special.softmax(guide, axis=0)
     with np.errstate(invalid="ignore"):
         return np.where(weight > 0, weight * (joint - guide), 0.0).sum(axis=0)
 
@@ -74,7 +74,10 @@ def expected_log_weight(joint: np.ndarray, guide: np.ndarray) -> np.ndarray:
 def elbo_and_evidence(subject: Subject) -> np.ndarray:
     results = np.empty((2, len(subject)))
     for block, (joint, guide) in _listed(subject):
-        results[:, block.rows] = expected_log_weight(joint, guide), logsumexp(joint, axis=0)
+        results[:, block.rows] = (
+            expected_log_weight(joint, guide),
+            scipy.special.logsumexp(joint, axis=0),
+        )
     return results
 
 
@@ -82,6 +85,9 @@ def posterior_draws(subject: Subject, draws: int) -> tuple[np.ndarray, np.ndarra
     """Independent positions (draws, examples, size) from the true posterior, and ln p(y)."""
     numbers, evidence = [], []
     for _, (joint, _) in _listed(subject):
-        numbers += [subject.rng.choice(len(joint), draws, p=p) for p in softmax(joint, axis=0).T]
-        evidence += logsumexp(joint, axis=0).tolist()
+        numbers += [
+            subject.rng.choice(len(joint), draws, p=p)
+            for p in scipy.special.softmax(joint, axis=0).T
+        ]
+        evidence += scipy.special.logsumexp(joint, axis=0).tolist()
     return states(subject.kernels(Space), np.stack(numbers, axis=1)), np.array(evidence)

@@ -52,6 +52,7 @@ def gap_split(report: Report, figure: Any) -> None:
         _bars(ax, rest, color=BLUE, label=f"approximation, mean {means[1]:.2f}")
     ax.set(xlabel="examples, from the largest gap down", ylabel="nats", xlim=(0, len(gap)))
     ax.set_ylim(0, max(ax.get_ylim()[1], 0.5))  # so that noise around zero looks like zero
+    ax.xaxis.get_major_locator().set_params(integer=True)
     ax.legend()
 
 
@@ -72,6 +73,7 @@ def pareto_k(report: Report, figure: Any) -> None:
     share = np.mean(k > report.good_k)
     ax.axhline(report.good_k, color=RED, ls="--", label=f"{share:.0%} above {report.good_k:.2f}")
     ax.set(xlabel="example", ylabel=f"k, clipped to [-0.5, {top:.1f}]", ylim=(-0.6, top + 0.3))
+    ax.xaxis.get_major_locator().set_params(integer=True)
     ax.legend(loc="upper right")
 
 
@@ -154,7 +156,7 @@ def unit_kl(report: Report, figure: Any) -> None:
     ax, start = figure.subplots(), 0
     for index, (name, level) in enumerate(report.collapse.levels.items()):
         kl = np.sort(level.unit_kl, axis=None)[::-1]
-        label = f"{name}: {level.kl:.1f} nats, {level.collapsed.sum()} of {kl.size} collapsed"
+        label = f"{name}: {level.kl:.2f} nats, {level.collapsed.sum()} of {kl.size} collapsed"
         label += " (units by matched Normals)" if level.by_moments else ""
         _bars(
             ax,

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy.stats import median_abs_deviation
 
 if TYPE_CHECKING:
     from ppl_vae.diagnostics.report import Report
@@ -179,12 +178,12 @@ def _annealing(report: Report) -> Findings:
         yield "loose_bounds", "The posterior reaches past the guide's support: the gap is too low."
         return
     # From the median, so that a few very wide examples count as evidence and not as noise.
-    noise = median_abs_deviation(width, scale="normal") / math.sqrt(len(width))
+    noise = 1.48 * np.median(np.abs(width - np.median(width))) / math.sqrt(len(width))
     if width.mean() > max(SMALL_GAP, LOOSE_BOUNDS * report.gap.mean(), 2 * noise):
         yield (
             "loose_bounds",
             f"On the model's own data the bounds on log p(y) lie {nats(width.mean())} nats apart, "
-            "so the gap may be that much larger: raise temperatures=.",
+            "so the gap may be that much larger: raise temperatures= or leapfrogs=.",
         )
 
 

@@ -14,7 +14,7 @@ diagnose = functools.partial(pv.diagnose, progress=False)
 
 
 def param(ppl, name, value):
-    return ppl.param(name, np.asarray(value, np.float32)) + ppl.xp.zeros(())
+    return ppl.param(name, np.asarray(value, np.float32))
 
 
 def gaussian_kl(mean, covariance, true_mean, true_covariance):

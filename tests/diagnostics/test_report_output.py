@@ -25,6 +25,7 @@ def report():
 
 
 def test_the_tree_survives_netcdf_and_works_in_a_users_arviz(report, tmp_path):
+    pyplot.close("all")
     tree = report.to_arviz()
     tree.to_netcdf(tmp_path / "report.nc", engine="h5netcdf")
     xarray.testing.assert_identical(xarray.load_datatree(tmp_path / "report.nc"), tree)

@@ -42,7 +42,7 @@ def test_faults_of_amortization(backend, fault, planted):
     assert report.findings.keys() & CAUSES - {"collapsed"} == {fault}
     assert "miscalibrated" in report.findings
     numbers = report.amortization_gap.mean(), report.gap.mean()
-    assert float(report.verdict.split()[0]) == pytest.approx(numbers[0], abs=0.051)
+    assert float(report.verdict.split()[0]) == pytest.approx(min(numbers), abs=0.051)
     assert numbers[1] == pytest.approx(planted.gap(planted.draw(32)).mean(), rel=0.1)
 
 
@@ -60,9 +60,11 @@ def test_a_missed_mode_is_found_where_the_gap_hides_it(backend):
     planted = planted.but(scale=planted.scale * [0.059, 1, 1])
     y = Linear.best(decoder).draw(32)
     y[:, :2] += 2 * 1.5**2 - y[:, :2].mean(axis=1, keepdims=True)
-    report = diagnose(planted.vae(backend), y, **SETTINGS, checks=["split", "reference"])
+    settings = SETTINGS | {"reference_examples": 32}
+    report = diagnose(planted.vae(backend), y, **settings, checks=["split", "reference"])
     assert report.gap.mean() < 0.1  # the truth is ln 2
-    assert list(report.findings) == ["missed_mode"] and report.reference.missed_mode.sum() >= 3
+    assert list(report.findings) == ["missed_mode"]
+    assert report.reference.missed_mode.sum() >= 26  # all four prior chains miss it 1 time in 16
     missed = np.flatnonzero(report.reference.missed_mode)[0]
     assert (report.reference.latents["z"][~report.reference.from_prior, :, missed, 0] > 0).all()
     with pytest.raises(ValueError, match="did not converge"):
