@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from ppl_vae.backends import Array
-from ppl_vae.errors import ProgramError, require_choice, require_count
+from ppl_vae.errors import ProgramError, require_count
 from ppl_vae.likelihoods import Bernoulli, Likelihood, Normal, get_likelihood
-from ppl_vae.nets.guides import FlowHead, Head, LowRankHead
+from ppl_vae.nets.guides import make_head
 from ppl_vae.nets.heads import normal_head, standard_normal
 from ppl_vae.nets.pairs import Networks, read_sizes
-from ppl_vae.nets.priors import MixturePrior, VampPrior
+from ppl_vae.nets.priors import VampPrior, make_prior
 from ppl_vae.vae import VAE
 
 
@@ -63,20 +63,10 @@ class GaussianVAE(VAE):
         self.unit_variance = unit_variance
         if unit_variance and likelihood not in (None, "normal"):
             raise ValueError("unit_variance fixes the likelihood as N(., 1). Leave likelihood out.")
-        require_choice("guide", guide, ["diagonal", "low_rank", "flow"])
-        require_choice("prior", prior, ["normal", "mixture", "vamp"])
         if unit_variance and guide != "diagonal":
             raise ValueError("unit_variance fixes the guide as N(., I). Leave guide out.")
         networks = Networks(self.shape, network, hidden, activation, seed)
-        self.head: Head | None = None
-        if guide == "low_rank":
-            self.head = LowRankHead(latent, min(require_count("rank", rank), latent))
-        elif guide == "flow":
-            if latent < 2:
-                raise ValueError(
-                    "A coupling flow moves some units by others. It needs latent >= 2."
-                )
-            self.head = FlowHead(networks.rng, latent, require_count("flow_layers", flow_layers))
+        self.head = make_head(guide, networks.rng, latent, rank, flow_layers)
         outputs = (latent if unit_variance else 2 * latent) + (self.head.extra if self.head else 0)
         encoders = networks
         if encoder_hidden is not None:
@@ -86,13 +76,8 @@ class GaussianVAE(VAE):
         self.decoder = networks.decoder(latent) if decoder is None else decoder
         likelihood = Normal(scale=1.0) if unit_variance else likelihood or "bernoulli"
         self.likelihood = get_likelihood(likelihood, self.shape)
-        self.prior: MixturePrior | VampPrior | None = None
-        components = require_count("components", components)
-        if prior == "mixture":
-            self.prior = MixturePrior(networks.rng, latent, components)
-        elif prior == "vamp":
-            bounded = isinstance(self.likelihood, Bernoulli)
-            self.prior = VampPrior(networks.rng, self.shape, components, bounded)
+        bounded = isinstance(self.likelihood, Bernoulli)
+        self.prior = make_prior(prior, networks.rng, latent, components, self.shape, bounded)
         super().__init__(
             self.model,
             self.guide,

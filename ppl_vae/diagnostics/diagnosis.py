@@ -83,6 +83,8 @@ def diagnose(
     seed = require_count("seed", seed, least=0)
 
     admitted = weights.admit_for_scoring(vae, data, "diagnose", "full", whole=True)
+    if annealing.chains * len(admitted) > weights.MOST_HELD_VALUES:
+        raise ValueError(f"{chains} chains for {len(admitted)} examples exceed 2^27. Take fewer.")
     subject = Subject.of(admitted, seed, progress)
     skipped: dict[str, str] = {}
     route = gap.choose(vae, subject, method, skipped)
@@ -159,9 +161,8 @@ def _encoder_draws(subject: Subject) -> tuple[survey.Draws, dict[str, np.ndarray
         observed.append(survey.score_at(subject, block, first)[1])
     *by_site, likelihood = zip(*parts, strict=True)
     latents, prior, divergence = (joined(list(part), 1) for part in by_site)
-    return survey.Draws(latents, prior, divergence, np.concatenate(likelihood, 1)), joined(
-        observed, 0
-    )
+    kept = survey.Draws(latents, prior, divergence, np.concatenate(likelihood, 1))
+    return kept, joined(observed, 0)
 
 
 def fingerprint(data: Admitted) -> str:

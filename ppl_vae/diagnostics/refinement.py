@@ -17,6 +17,7 @@ from ppl_vae.backends import Array, Arrays
 from ppl_vae.backends.site import Site
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.diagnostics import listing
+from ppl_vae.diagnostics.evidence import Moments
 from ppl_vae.diagnostics.gap import Gap
 from ppl_vae.diagnostics.space import Space
 from ppl_vae.diagnostics.subject import Block, Inputs, Kernels, Subject, Unavailable, joined
@@ -212,21 +213,19 @@ def fit_offsets(subject: Subject, refiner: Refiner, block: Block, steps: int, ba
 def _sampled(
     subject: Subject, refiner: Refiner, block: Block, offsets: Offsets, draws: int
 ) -> Refined:
-    rounds, log_weights = math.ceil(draws / SCORING_PARTICLES), []
+    rounds, scores = math.ceil(draws / SCORING_PARTICLES), Moments(block.length)
     moments: Arrays = {}
     for _ in range(rounds):
         found, drawn = refiner.ppl.to_numpy(refiner.score(subject.seed(), block.inputs, offsets))
-        log_weights.append(found[:, : block.length])
+        scores.add(slice(None), np.stack([found[:, : block.length]] * 2, dtype=np.float64))
         for name, padded in drawn.items():
             z = padded[:, : block.length].astype(np.float64)
             powers = np.stack([z.mean(axis=0), (z**2).mean(axis=0)])
             moments[name] = moments.get(name, 0) + powers / rounds
-    pooled = np.concatenate(log_weights, dtype=np.float64)
-    with np.errstate(invalid="ignore"):
-        error = pooled.std(axis=0, ddof=1) / math.sqrt(len(pooled))
+    error = np.sqrt(scores.squares / (scores.count - 1) / scores.count)
     mean = {name: first for name, (first, _) in moments.items()}
     variance = {name: second - first**2 for name, (first, second) in moments.items()}
-    return Refined(pooled.mean(axis=0), error, mean, variance)
+    return Refined(scores.mean, error, mean, variance)
 
 
 def _listed(subject: Subject, refiner: Refiner, block: Block, offsets: Offsets) -> Refined:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ppl_vae.backends import Array
 from ppl_vae.backends.calculus import get_calculus
-from ppl_vae.errors import ProgramError
+from ppl_vae.errors import ProgramError, require_choice, require_count
 from ppl_vae.nets.flows import CouplingFlow
 from ppl_vae.nets.heads import positive
 from ppl_vae.nets.layers import Layer
@@ -60,3 +60,15 @@ class FlowHead(Head):
 
     def __call__(self, output: Any) -> Any:
         return get_calculus(self.ppl.name).flow(*self.parts(output), self.flow)
+
+
+def make_head(
+    name: str, rng: np.random.Generator, size: int, rank: int, layers: int
+) -> Head | None:
+    """The head that a family's `guide=` names; None for a diagonal Normal."""
+    require_choice("guide", name, ["diagonal", "low_rank", "flow"])
+    if name == "low_rank":
+        return LowRankHead(size, min(require_count("rank", rank), size))
+    if name == "flow" and size < 2:
+        raise ValueError("A coupling flow moves some units by others. It needs latent >= 2.")
+    return FlowHead(rng, size, require_count("flow_layers", layers)) if name == "flow" else None

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ppl_vae.backends import Array, Backend
+from ppl_vae.errors import require_choice, require_count
 from ppl_vae.nets.heads import positive
 from ppl_vae.nets.layers import MOST_WEIGHTS, Layer
 
@@ -51,3 +52,19 @@ class VampPrior(Layer):
         inputs = GAIN * self.inputs
         loc, scale = encode(self.ppl.nn.activation("sigmoid", inputs) if self.bounded else inputs)
         return _mixture(self.ppl, self.ppl.xp.zeros_like(loc[:, 0]), loc, scale)
+
+
+def make_prior(
+    name: str,
+    rng: np.random.Generator,
+    size: int,
+    components: int,
+    shape: tuple[int, ...],
+    bounded: bool,
+) -> MixturePrior | VampPrior | None:
+    """The prior that a family's `prior=` names; None for N(0, I). `bounded` data is in [0, 1]."""
+    require_choice("prior", name, ["normal", "mixture", "vamp"])
+    components = require_count("components", components)
+    if name == "vamp":
+        return VampPrior(rng, shape, components, bounded)
+    return MixturePrior(rng, size, components) if name == "mixture" else None

@@ -12,6 +12,7 @@ from known_posteriors import ORTHOGONAL, diagnose, scalar_vae
 from matplotlib import pyplot
 
 import ppl_vae as pv
+from ppl_vae.diagnostics import weights
 
 matplotlib.use("Agg")
 SHIFTED = ORTHOGONAL.but(bias=ORTHOGONAL.scale)
@@ -63,6 +64,15 @@ def test_the_table_and_the_figure_show_the_reports_numbers(report):
         figure.subfigs[1].axes[0].collections[0].get_offsets()[:, 1], report.pareto_k.clip(-0.5, 3)
     )
     pyplot.close(figure)
+
+
+def test_long_work_shows_its_progress(monkeypatch, capsys):
+    monkeypatch.setattr(weights, "SECONDS_BEFORE_A_BAR", 0)
+    diagnose(SHIFTED.vae("numpyro"), Y, **SETTINGS, checks=["split"])
+    assert not capsys.readouterr().err
+    diagnose(SHIFTED.vae("numpyro"), Y, **SETTINGS, progress=True)
+    shown = capsys.readouterr().err
+    assert all(word in shown for word in ("annealing", "refining", "bounds", "reference"))
 
 
 class Page(HTMLParser):
