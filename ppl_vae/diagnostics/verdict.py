@@ -17,6 +17,7 @@ NOTABLE_SHARE = 0.25
 LOOSE_BOUNDS = 0.05
 """The width of the two-sided bounds, as a share of the gap, above which the annealing was short."""
 UNRELIABLE_SHARE = 0.1
+SURPRISING = 0.005
 UNINFORMED = 0.2
 """An encoder that explains less than this share of how the best means vary has learned nothing."""
 
@@ -32,7 +33,7 @@ def findings(report: Report) -> dict[str, str]:
     doubts = dict([*_understated(report), *_annealing(report), *_tails(report), *_chains(report)])
     if "missed_mode" in faults and report.gap.mean() < SMALL_GAP:
         faults["missed_mode"] += " The gap above does not count that mass."
-    return faults | doubts if faults or doubts else dict(_clean(report))
+    return (faults | doubts or dict(_clean(report))) | dict(_aggregate(report))
 
 
 def nats(value: float) -> str:
@@ -157,6 +158,16 @@ def _collapse(report: Report) -> Findings:
         )
 
 
+def _aggregate(report: Report) -> Findings:
+    """An exact encoder can show this too, so it does not stand against a clean verdict."""
+    if report.collapse and report.collapse.aggregate_p < SURPRISING:
+        yield (
+            "aggregate",
+            "Over all examples the latents do not follow the prior, so the decoder is also asked "
+            "for latents that it seldom saw: a learned prior, such as a mixture, may fit better.",
+        )
+
+
 def _understated(report: Report) -> Findings:
     """Each fitted guide's ELBO is a lower bound too, and may show the estimate to be short."""
     if report.approximation_gap is None or report.approximation_error is None:
@@ -211,7 +222,7 @@ def _chains(report: Report) -> Findings:
 
 
 def _clean(report: Report) -> Findings:
-    text = f"The encoder is within {SMALL_GAP} nats of the posterior, and no check found a fault."
+    text = f"The encoder is within {SMALL_GAP} nats of the posterior, and no check faults it."
     if report.method != "exact" and report.reference is None:
         text += " Without a reference posterior, a missed mode would go unseen."
     yield "clean", text

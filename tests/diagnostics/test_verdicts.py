@@ -82,6 +82,11 @@ def test_a_collapsed_unit_is_counted_and_the_others_have_their_closed_forms(back
     assert level.kl == pytest.approx(kl.mean(axis=0).sum(), abs=0.06)
 
 
+def test_data_that_the_prior_does_not_fit_leaves_an_exact_encoder_clean():
+    report = diagnose(EXACT.vae("pyro"), EXACT.draw(32) + 3, method="importance")
+    assert list(report.findings) == ["clean", "aggregate"]
+
+
 def test_annealing_that_is_too_short_is_called_so(backend):
     planted = EXACT.but(bias=2.5 * EXACT.scale)
     assert "loose_bounds" in report_on(planted, backend, checks=["bounds"], temperatures=2).findings
