@@ -17,7 +17,8 @@ from ppl_vae.diagnostics.survey import Draws, Surveyor
 from ppl_vae.diagnostics.target import Target
 
 SILENT = 0.01
-"""A unit is collapsed below this many nats, and inactive below this share of its variance."""
+"""A unit is inactive if the data explains less than this share of its variance."""
+NO_KL, LITTLE_KL = 0.005, 0.05
 MOST_MIXED, MIXED_DRAWS = 256, 8
 MOST_TESTED, PERMUTATIONS = 500, 499
 
@@ -44,7 +45,10 @@ class Level:
 
     @property
     def collapsed(self) -> np.ndarray:
-        return ~self.active if self.by_moments else self.unit_kl < SILENT
+        """Inactive and near the prior; or at the prior, and active only through earlier sites."""
+        if self.by_moments:
+            return ~self.active
+        return self.unit_kl < np.where(self.active, NO_KL, LITTLE_KL)
 
 
 @dataclass(frozen=True)
