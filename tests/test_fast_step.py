@@ -13,7 +13,7 @@ from support import assert_close, bits
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import ppl_vae as pv
-from ppl_vae.backends.pyro import engine, graph
+from ppl_vae.backends.pyro import bernoulli, engine, graph
 
 Y = np.random.default_rng(0).normal(2, 1, 40).astype(np.float32)
 
@@ -130,7 +130,17 @@ def test_repeats_are_merged_but_not_noise_or_written_memory():
 def test_onednn_products_equal_the_plain_ones():
     def fn(x, w, b):
         wide = b.expand(200, -1)
-        return x @ w, torch.addmm(b, x, w.T), x.T @ x, wide @ w, x[::2] @ w[:, ::2].repeat(1, 3)
+        mapped = torch.func.vmap(lambda rows: torch.nn.functional.linear(rows, w, b))(
+            x.view(4, 50, -1)
+        )
+        return (
+            mapped,
+            x @ w,
+            torch.addmm(b, x, w.T),
+            x.T @ x,
+            wide @ w,
+            x[::2] @ w[:, ::2].repeat(1, 3),
+        )
 
     inputs = [torch.randn(shape) for shape in ((200, 150), (150, 150), (150,))]
     for ours, plain in zip(
@@ -146,3 +156,16 @@ def test_literals_are_converted_once_outside_the_graph():
     folded = graph.merge_repeats(graph.fold_copies(make_fx(fn)(torch.ones(3))))
     assert "aten._to_copy" not in folded.code
     assert folded(torch.ones(3)).tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("axes", [(0, None), (None, 0), (1, 0)])
+def test_the_fused_bernoulli_equals_torchs(axes):
+    def plain(logits, x):
+        return dist.Bernoulli(logits=logits, validate_args=False).log_prob(x)
+
+    logits, x = 30 * torch.randn(4, 4, requires_grad=True), torch.rand(4, 4, requires_grad=True)
+    results = []
+    for fn in (bernoulli.log_prob, plain):
+        value = torch.func.vmap(fn, axes)(logits, x)
+        results.append((value, *torch.autograd.grad(value.sin().sum(), (logits, x))))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)

@@ -43,6 +43,12 @@ print(loaded())
     assert python("-c", script, cwd=tmp_path) == f"[]\n['{expected}']\n"
 
 
+def test_the_mode_collapse_example_runs(tmp_path):
+    output = python(ROOT / "examples" / "mode_collapse.py", "--quick", cwd=tmp_path)
+    assert len(re.findall(r"of 4 posterior modes kept.*log evidence -\d", output)) == 3
+    assert (tmp_path / "out" / "mode_collapse.png").read_bytes().startswith(b"\x89PNG")
+
+
 @pytest.mark.parametrize("name", ["quickstart", "pyro_programs", "numpyro_programs"])
 def test_examples_run(name, tmp_path):
     output = python(ROOT / "examples" / f"{name}.py", "--quick", cwd=tmp_path)
@@ -54,7 +60,9 @@ def test_examples_run(name, tmp_path):
         assert {"digits.png", "report.nc"} <= {path.name for path in tmp_path.glob("out/*")}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/declaring.md", "docs/programs.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/declaring.md", "docs/programs.md", "docs/diagnosis.md"]
+)
 def test_the_code_in_the_docs_runs(page, tmp_path):
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
     code = re.sub(r"epochs=\d+", "epochs=1", re.sub(r"draws=\d+", "draws=40", code))

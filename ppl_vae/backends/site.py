@@ -110,6 +110,13 @@ def sum_last(xp: Any, x: Array, dims: int) -> Array:
     return xp.sum(x, axis=tuple(range(-dims, 0))) if dims else x
 
 
+def move_axis(xp: Any, x: Array, source: int, destination: int) -> Array:
+    """`moveaxis`, for which torch's vmap has no rule."""
+    order = list(range(x.ndim))
+    order.insert(destination % x.ndim, order.pop(source))
+    return x if order == sorted(order) else xp.permute_dims(x, tuple(order))
+
+
 def pad_right(x: Array, dims: int) -> Array:
     return x[(..., *[None] * dims)] if dims else x
 

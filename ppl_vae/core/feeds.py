@@ -9,7 +9,7 @@ import numpy as np
 from array_api_compat import device
 
 from ppl_vae.backends import Array, Arrays, Batch
-from ppl_vae.backends.site import Site
+from ppl_vae.backends.site import Site, move_axis
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.programs import Programs
 from ppl_vae.data import perturbed, signature_of
@@ -48,7 +48,7 @@ class Feeds:
 
 
 def rows_first(xp: Any, site: Site, plate: frozenset[str]) -> Array:
-    return xp.moveaxis(site.value, site.row_axis(plate), 0)
+    return move_axis(xp, site.value, site.row_axis(plate), 0)
 
 
 def observed_values(programs: Programs, batch: Batch) -> Arrays:

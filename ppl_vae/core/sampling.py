@@ -1,6 +1,5 @@
 """Drawing from the two joint distributions, P_gen(y, z) and P_enc(y, z)."""
 
-import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,19 +8,17 @@ import numpy as np
 
 from ppl_vae.backends import Arrays, Batch
 from ppl_vae.backends.protocol import Program
-from ppl_vae.backends.site import Site, Trace
+from ppl_vae.backends.site import Site, Trace, move_axis
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.enumeration import class_count, complete_run
 from ppl_vae.core.feeds import feeds_of, rows_first
 from ppl_vae.core.programs import Programs
 from ppl_vae.core.runtime import derive_seed
-from ppl_vae.core.table import tabulate
 from ppl_vae.data import to_host
 from ppl_vae.errors import DataError, ProgramError, require_count
 
 VALUES_A_CHUNK = 2**20
 MOST_DRAWN_VALUES = 2**32
-MOST_KEPT_VALUES = 2**25
 
 
 def _local_values(programs: Programs, trace: Trace) -> Arrays:
@@ -57,7 +54,7 @@ def decode(
 ) -> Arrays:
     """Run the model freely, with some latents given and some drawn from the guide."""
     choose = _means(programs, means)
-    given = {name: programs.ppl.xp.moveaxis(latents[name], 0, axis) for name, axis in axes}
+    given = {name: move_axis(programs.ppl.xp, latents[name], 0, axis) for name, axis in axes}
     if from_guide:
         drawn = complete_run(programs, batch, {}, choose=choose, score=False).model.values("latent")
         given |= {name: drawn[name] for name in from_guide}
@@ -92,24 +89,6 @@ def over_rows(
         parts.append({name: x[: rows.stop - rows.start] for name, x in result.items()})
     order = [name for name in data.layout.run.model.sites if name in parts[0]] or parts[0]
     return {name: np.concatenate([part[name] for part in parts]) for name in order}
-
-
-def _encoder_draws(programs: Programs, draws: int, batch: Batch, _: Arrays) -> Arrays:
-    xp, table = programs.ppl.xp, tabulate(programs, batch, draws, summed=False)
-    return {
-        name: rows_first(xp, site, programs.plate)[:, slice(None) if site.kind == "latent" else 0]
-        for name, site in table.model.items()
-        if site.kind != "factor" and table.is_local(site)
-    }
-
-
-def encoder_draws(data: Admitted, most: int, seed: int) -> tuple[Arrays, Arrays]:
-    """Latents as (draws, examples, ...), and the observed values that they were drawn for."""
-    latents = data.layout.latents(local=True)
-    size = len(data) * sum(math.prod(example_shape(site, data)) for site in latents.values())
-    draws = max(1, min(most, MOST_KEPT_VALUES // max(1, size)))
-    values = over_rows(data, _encoder_draws, (draws,), {}, seed, draws)
-    return {name: values.pop(name).swapaxes(0, 1) for name in latents}, values
 
 
 def row_axes(data: Admitted, names: Iterable[str]) -> tuple[tuple[str, int], ...]:

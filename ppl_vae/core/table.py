@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ppl_vae.backends import Array, Arrays, Backend, Batch
 from ppl_vae.backends.site import Site, Trace
-from ppl_vae.core.enumeration import Grid, complete_run, normalized, run_states
+from ppl_vae.core.enumeration import Grid, normalized, run_states
 from ppl_vae.core.programs import Programs, Run
 
 
@@ -130,16 +130,15 @@ def tabulate(
     particles: int,
     latents: Arrays | None = None,
     extra: Callable[[Run], Arrays] | None = None,
-    summed: bool = True,
 ) -> Table:
     """Run both programs for each particle. Networks see one batch axis, as they were written.
 
     `latents` fixes sites' values, with the particle as first axis. `extra` computes an array for
     some guide sites from one run, while its distributions can still be used. Marked sites that
-    are not fixed are summed out; without `summed` they are drawn.
+    are not fixed are summed out.
     """
     xp, latents = programs.ppl.xp, latents or {}
-    names = frozenset(mark.name for mark in programs.marked if summed) - latents.keys()
+    names = frozenset(mark.name for mark in programs.marked) - latents.keys()
     runs: list[Run] = []
 
     def collect(run: Run) -> dict[str, Any]:
@@ -156,7 +155,7 @@ def tabulate(
     def one(given: Arrays) -> dict[str, Any]:
         if names:
             return _sum_out(programs, run_states(programs, batch, given, collect))
-        return collect(complete_run(programs, batch, given))
+        return collect(programs.run(batch, given))
 
     found = programs.ppl.vectorize(one, latents, particles, "different")
     guide, model = (

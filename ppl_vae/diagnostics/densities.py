@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppl_vae.backends import Arrays, Batch
+from ppl_vae.backends.site import move_axis
 from ppl_vae.core import sampling
 from ppl_vae.core.programs import Programs
 from ppl_vae.core.table import tabulate
@@ -29,7 +30,7 @@ def _terms(
     programs: Programs, particles: int, axes: tuple[tuple[str, int], ...], batch: Batch, z: Arrays
 ) -> Arrays:
     xp = programs.ppl.xp
-    given = {name: xp.stack([xp.moveaxis(z[name], 0, axis)] * particles) for name, axis in axes}
+    given = {name: xp.stack([move_axis(xp, z[name], 0, axis)] * particles) for name, axis in axes}
     table = tabulate(programs, batch, particles, given)
     sides = {"model": table.model, "guide": table.guide}
     return {f"{side} {n}": x.T for side in sides for n, x in table.terms(sides[side]).items()}

@@ -10,10 +10,10 @@ import numpy as np
 
 from ppl_vae.backends import Array, Arrays, Batch
 from ppl_vae.backends.calculus import Classes
-from ppl_vae.backends.site import Site, Trace
+from ppl_vae.backends.site import Site, Trace, move_axis
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.programs import Programs
-from ppl_vae.diagnostics.subject import Inputs, Kernels, Unavailable, move_axis
+from ppl_vae.diagnostics.subject import Inputs, Kernels, Unavailable
 
 
 @dataclass(frozen=True)

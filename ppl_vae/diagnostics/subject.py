@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from ppl_vae.backends import Array, Arrays, Backend, Batch
 from ppl_vae.backends.calculus import Calculus, get_calculus
-from ppl_vae.backends.site import Site
+from ppl_vae.backends.site import Site, move_axis
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.programs import Programs
 from ppl_vae.data import Columns, Intake, signature_of
@@ -135,13 +135,6 @@ class Subject:
             disable=not self.progress,
             leave=False,
         )
-
-
-def move_axis(xp: Any, x: Array, source: int, destination: int) -> Array:
-    """`moveaxis`, for which torch's vmap has no rule."""
-    order = list(range(x.ndim))
-    order.insert(destination % x.ndim, order.pop(source))
-    return x if order == sorted(order) else xp.permute_dims(x, tuple(order))
 
 
 def joined(parts: Sequence[Mapping[str, np.ndarray]], axis: int) -> dict[str, np.ndarray]:

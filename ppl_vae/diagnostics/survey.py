@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppl_vae.backends import Array, Arrays
-from ppl_vae.backends.site import Site, Trace
+from ppl_vae.backends.site import Site, Trace, move_axis
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.enumeration import complete_run
-from ppl_vae.diagnostics.subject import Block, Inputs, Kernels, Subject, joined, move_axis
+from ppl_vae.diagnostics.subject import Block, Inputs, Kernels, Subject, joined
 from ppl_vae.diagnostics.terms import row_sum
 
 PARTICLES = 25

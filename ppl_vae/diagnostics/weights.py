@@ -16,7 +16,7 @@ from ppl_vae.core.table import tabulate
 from ppl_vae.errors import ProgramError
 from ppl_vae.vae import VAE
 
-VALUES_A_BLOCK = {"cpu": 2**21, "gpu": 2**25}
+VALUES_A_BLOCK = {"cpu": 2**20, "gpu": 2**25}
 MOST_ROWS_A_BLOCK = 2**16
 MOST_HELD_VALUES = 2**27
 SECONDS_BEFORE_A_BAR = 2

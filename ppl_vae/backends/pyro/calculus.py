@@ -12,7 +12,7 @@ from torch.distributions import biject_to, constraints, transform_to
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from ppl_vae.backends.calculus import Calculus, Classes, Move, Warp, innermost, rebuilt
-from ppl_vae.backends.pyro.sites import WRAPPERS, _OutOfPlaceNoise
+from ppl_vae.backends.pyro.sites import WRAPPERS, OutOfPlaceNoise
 from ppl_vae.backends.pyro.traced import Traced
 from ppl_vae.backends.site import Site, base_of, unwrap
 
@@ -84,7 +84,7 @@ class PyroCalculus:
         return torch.randn_like(like)
 
     def draw(self, distribution: Any) -> Tensor:
-        with _OutOfPlaceNoise():
+        with OutOfPlaceNoise():
             return distribution.rsample() if distribution.has_rsample else distribution.sample()
 
     def classes(self, base: Any) -> Classes | None:

@@ -13,11 +13,16 @@ from torch.fx import GraphModule, Node
 aten = torch.ops.aten
 # Each call of these makes memory that a kernel may write to without declaring it.
 FRESH = {aten.clone, aten.empty, aten.empty_like, aten.new_empty, aten.native_batch_norm}
+VIEWS = (aten.view.default, aten._unsafe_view.default)
 SMALLEST_ONEDNN_PRODUCT = 2**21
 
 
 def _is_random(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def _must_stay(node: Node) -> bool:
+    return node.is_impure() or _is_random(node)
 
 
 def _written(node: Node) -> list[Node]:
@@ -55,7 +60,7 @@ def merge_repeats(module: GraphModule) -> GraphModule:
         if twin is not node:
             node.replace_all_uses_with(twin)
             graph.erase_node(node)
-    graph.eliminate_dead_code(lambda node: node.is_impure() or _is_random(node))
+    graph.eliminate_dead_code(_must_stay)
     module.recompile()
     return module
 
@@ -102,4 +107,23 @@ def with_onednn(module: GraphModule) -> GraphModule:
             and all(x.shape == right.shape[1:] and x.is_contiguous() for x in bias)
         ):
             node.target, node.args = onednn_product, (*node.args[-2:], *node.args[:-2])
+            if not bias:
+                _take_in_bias(node)
+    graph.eliminate_dead_code(_must_stay)
     return GraphModule(module, graph)
+
+
+def _take_in_bias(product: Node) -> None:
+    """Under vmap, a linear layer comes apart into a product, a view and a sum."""
+    view = next(iter(product.users), product)
+    if len(product.users) != 1 or view.target not in VIEWS or len(view.users) != 1:
+        return
+    add, width = next(iter(view.users)), product.meta["val"].shape[1:]
+    others = [node for node in add.all_input_nodes if node is not view]
+    if add.target is not aten.add.Tensor or add.kwargs or len(others) != 1:
+        return
+    bias, value = others[0], others[0].meta["val"]
+    fits = value.shape == width == view.meta["val"].shape[-1:] and value.dtype == torch.float32
+    if fits and bias.op == "placeholder" and value.is_contiguous():
+        product.args = (*product.args, bias)
+        add.replace_all_uses_with(view)

@@ -11,10 +11,10 @@ from pyro.distributions.torch_distribution import ExpandedDistribution, MaskedDi
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.nn.functional import softplus
 from torch.overrides import TorchFunctionMode
 
 from ppl_vae.backends.protocol import Arrays, Intervention
+from ppl_vae.backends.pyro import bernoulli
 from ppl_vae.backends.site import Kind, Plate, Site, base_of, require_shape, scored, unwrap
 from ppl_vae.errors import ProgramError
 
@@ -26,7 +26,7 @@ WRAPPERS = (
 )
 
 
-class _OutOfPlaceNoise(TorchFunctionMode):
+class OutOfPlaceNoise(TorchFunctionMode):
     """torch's samplers fill an empty tensor in place, which vmap cannot vary by particle."""
 
     def __torch_function__(
@@ -76,7 +76,7 @@ class Recorder(Messenger):
             if value is None and self.how.choose:
                 value = self.how.choose(name, fn)
             if value is None:
-                with _OutOfPlaceNoise():
+                with OutOfPlaceNoise():
                     value = fn(*msg["args"], **msg["kwargs"])
             msg["value"] = value.detach() if self.how.detach else value
         require_shape(name, kind, msg["value"], fn)
@@ -124,8 +124,8 @@ def rescore(site: Site, value: Tensor) -> Site:
     def log_prob(x: Tensor) -> Tensor:
         if not (x.is_floating_point() or isinstance(base, torch.distributions.Categorical)):
             x = x.to(torch.get_default_dtype())
-        if type(base) is dist.Bernoulli:  # under vmap, torch's own takes a dozen passes
-            return x * base.logits - softplus(base.logits)
+        if type(base) is dist.Bernoulli:
+            return bernoulli.log_prob(base.logits, x)
         if isinstance(base, torch.distributions.Categorical):  # a bad index would kill a GPU
             inside = x.clamp(0, base.logits.shape[-1] - 1)
             return torch.where(inside == x, base.log_prob(inside), -torch.inf)
