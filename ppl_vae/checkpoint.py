@@ -59,10 +59,12 @@ def read_manifest(folder: Path, required: tuple[str, ...] = ()) -> dict[str, Any
             f"Cannot read {path} ({error.strerror}). Pass the folder that vae.save wrote."
         ) from error
     except ValueError as error:
-        raise CheckpointError(f"{path} is damaged ({error}). Use another folder.") from error
+        raise CheckpointError(f"{path} is damaged ({error}). Restore it from a copy.") from error
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise CheckpointError(f"{path} was not written by ppl_vae. Use another folder.")
-    if manifest.get("version") != VERSION:
+    if not isinstance(manifest.get("version"), int | float):
+        raise CheckpointError(f"{path} is damaged: it has no version. Restore it from a copy.")
+    if manifest["version"] != VERSION:
         raise CheckpointError(
             f"{path} has format version {manifest.get('version')!r}, and this release reads "
             f"version {VERSION}. Upgrade ppl_vae."

@@ -74,7 +74,10 @@ def test_the_split_of_hundreds_of_bits_is_not_lost_in_the_gradients_noise():
     y = np.random.default_rng(0).normal(0.5, 1, (2, 300)).astype(np.float32)
     report = diagnose(vae, y, method="importance", checks=["split"])
     evidence = np.log(stats.norm([[[0]], [[1]]]).pdf(y).mean(axis=0)).sum(axis=1)
-    assert (evidence - report.elbo).min() > 4
+    q, posterior = (stats.logistic.cdf(slope * (y - 0.5)) for slope in (0.6, 1))
+    gap = stats.entropy([q, 1 - q], [posterior, 1 - posterior]).sum(axis=1)
+    assert gap.min() > 4
+    np.testing.assert_allclose(evidence - report.elbo, gap, atol=0.25)
     np.testing.assert_allclose(report.refined.elbo, evidence, atol=0.05)
 
 
