@@ -40,7 +40,7 @@ for ax, (label, images) in zip(axes, rows.items(), strict=True):
     ax.set_ylabel(label, rotation=0, ha="right", va="center")
 
 args.out.mkdir(parents=True, exist_ok=True)
-figure.savefig(args.out / "digits.png", dpi=120)
+figure.savefig(args.out / "digits.png", dpi=100, bbox_inches="tight")
 report.to_arviz().to_netcdf(args.out / "report.nc", engine="h5netcdf")
 report.to_html(args.out / "report.html")
 print(f"Wrote digits.png, report.html and report.nc to {args.out}")
