@@ -44,8 +44,8 @@ class CategoricalVAE(VAE):
         networks = Networks(self.shape, network, hidden, activation, seed)
         self.classifier = networks.encoder(classes)
         self.encoder = ClassEncoder(networks, classes, latent) if latent else None
-        self.decoder = networks.decoder(classes + latent)
         self.likelihood = get_likelihood(likelihood, self.shape)
+        self.decoder = networks.decoder(classes + latent, self.likelihood.output_shape)
         example = np.zeros(self.shape, np.float32)
         super().__init__(
             self.model, self.guide, backend, binarize=binarize, example=example, seed=seed
@@ -56,7 +56,10 @@ class CategoricalVAE(VAE):
         return self.model_given(y, prior)
 
     def guide(self, y: Array) -> None:
-        self.guide_given(y, self.ppl.module("classifier", self.classifier)(y))
+        self.guide_given(y, self.class_logits(y))
+
+    def class_logits(self, y: Array) -> Array:
+        return self.ppl.module("classifier", self.classifier)(self.likelihood.features(y))
 
     def model_given(self, y: Array, class_logits: Array) -> Array:
         ppl = self.ppl
@@ -75,5 +78,5 @@ class CategoricalVAE(VAE):
         with ppl.plate("data", y.shape[0]):
             k = ppl.sample("k", ppl.dist.Categorical(logits=class_logits), infer=dict(ENUMERATE))
             if encoder:
-                style = encoder(y, one_hot(ppl, self.classes, k))
+                style = encoder(self.likelihood.features(y), one_hot(ppl, self.classes, k))
                 ppl.sample("z", normal_head(ppl, style, self.latent))

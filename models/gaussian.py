@@ -73,9 +73,11 @@ class GaussianVAE(VAE):
             encoders = Networks(self.shape, network, encoder_hidden, activation, seed)
             encoders.rng = networks.rng
         self.encoder = encoders.encoder(outputs) if encoder is None else encoder
-        self.decoder = networks.decoder(latent) if decoder is None else decoder
         likelihood = Normal(scale=1.0) if unit_variance else likelihood or "bernoulli"
         self.likelihood = get_likelihood(likelihood, self.shape)
+        if decoder is None:
+            decoder = networks.decoder(latent, self.likelihood.output_shape)
+        self.decoder = decoder
         bounded = isinstance(self.likelihood, Bernoulli)
         self.prior = make_prior(prior, networks.rng, latent, components, self.shape, bounded)
         super().__init__(
@@ -102,7 +104,7 @@ class GaussianVAE(VAE):
         encoder = ppl.module("encoder", self.encoder)
         head = ppl.module("guide", self.head) if self.head else self._normal
         with ppl.plate("data", y.shape[0]):
-            return ppl.sample("z", head(encoder(y)))
+            return ppl.sample("z", head(encoder(self.likelihood.features(y))))
 
     def _normal(self, output: Any) -> Any:
         return normal_head(self.ppl, output, self.latent, self.unit_variance)

@@ -40,8 +40,9 @@ class HelmholtzMachine(VAE):
         rng = np.random.default_rng(require_count("seed", seed, least=0))
         steps = list(itertools.pairwise([self.shape, *((size,) for size in self.layers)]))
         self.up = [MLP(rng, below, (), above, "sigmoid") for below, above in steps]
-        self.down = [MLP(rng, above, (), below, "sigmoid") for below, above in steps]
         self.likelihood = get_likelihood(likelihood, self.shape)
+        steps[0] = self.likelihood.output_shape, steps[0][1]
+        self.down = [MLP(rng, above, (), below, "sigmoid") for below, above in steps]
         example = np.zeros(self.shape, np.float32)
         super().__init__(
             self.model, self.guide, backend, binarize=binarize, example=example, seed=seed
@@ -62,6 +63,6 @@ class HelmholtzMachine(VAE):
         ppl = self.ppl
         up = [ppl.module(f"encoder.{level}", net) for level, net in enumerate(self.up)]
         with ppl.plate("data", y.shape[0]):
-            z = y
+            z = self.likelihood.features(y)
             for level, net in enumerate(up):
                 z = ppl.sample(f"z{level + 1}", ppl.dist.Bernoulli(logits=net(z)).to_event(1))

@@ -58,7 +58,7 @@ class SemiSupervisedVAE(CategoricalVAE):
 
     def guide(self, y: Array, labels: Array | None = None) -> None:
         ppl = self.ppl
-        logits = ppl.module("classifier", self.classifier)(y)
+        logits = self.class_logits(y)
         if labels is not None:
             surprise = logsumexp(ppl, logits, -1) - logits
             cost = ppl.xp.sum(one_hot(ppl, self.classes, labels) * surprise, axis=-1)

@@ -76,9 +76,10 @@ class Intake:
     as_float: tuple[int, ...] = ()
     """Arguments that are kept in their compact dtype, and cast a batch at a time."""
     clean: Callable[[Columns], Columns] = tuple
+    adapt: Callable[[Any], Any] | None = None
 
     def read(self, data: Any) -> Columns:
-        first, *rest = read(data)
+        first, *rest = read(self.adapt(data) if self.adapt else data)
         if self.shape is not None and first.shape[1:] != self.shape:
             raise DataError(
                 f"The data has shape {first.shape}, and this VAE takes (examples, "

@@ -7,6 +7,7 @@ import inspect
 import json
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -55,9 +56,13 @@ class VAE:
 
     exact_encoder: bool = False
     """Hook: the guide is the model's true posterior, so the gap is zero."""
+    footprint: int = 0
+    """Hook: the values that its networks hold at once for one example, which sizes the blocks."""
+    refusal: str | None = None
+    """Hook: why only the shortcuts below can be run, and what to do instead."""
 
     def training_programs(self) -> tuple[Program, Program] | None:
-        """Hook: a cheaper model and guide with the same expected loss, for `fit`."""
+        """Hook: a cheaper model and guide with the same expected ELBO, for `fit`."""
         return None
 
     def bound(self) -> Bound | None:
@@ -67,6 +72,17 @@ class VAE:
     def sampler(self) -> Program | None:
         """Hook: a function from a batch to as many new examples, for `generate`."""
         return None
+
+    def fit_defaults(self, steps: int, trained: int) -> dict[str, Any]:
+        """Hook: the `objective`, peak `lr`, `clip` or `average` of a run that names none."""
+        return {}
+
+    def start(self, batch: Columns) -> None:
+        """Hook: set weights from a sample of the data, before the first training step."""
+
+    def adapt(self, data: Any) -> Any:
+        """Hook: turn what users hold into arrays, for a family that has an `example`."""
+        return data
 
     def clean(self, columns: Columns) -> Columns:
         """Hook: check the data and put it in order, for a family that has an `example`."""
@@ -110,7 +126,7 @@ class VAE:
             parts = example if isinstance(example, tuple) else (example,)
             example = tuple(np.asarray(part)[None] for part in parts)
             floats = tuple(i for i, part in enumerate(example) if part.dtype.kind == "f")
-            intake = Intake(example[0].shape[1:], binarize, floats, self.clean)
+            intake = Intake(example[0].shape[1:], binarize, floats, self.clean, self.adapt)
         self.runtime = Runtime(
             backend,
             {role: pair for role, pair in pairs.items() if pair},
@@ -121,6 +137,8 @@ class VAE:
             eval_kwargs,
             frozenset(_names(training_only)),
             self.encoder_owns,
+            footprint=self.footprint,
+            refusal=self.refusal,
         )
         # Stock handlers and SVI get programs that read and train this VAE's weights.
         self.model: Program = _Exposed(self.runtime, model)
@@ -200,6 +218,16 @@ class VAE:
     def encoder_joint(self, y: Any, *, seed: int | None = None) -> dict[str, np.ndarray]:
         """Draw from P_enc(y, z) = Pop(y) P_enc(z | y), by site name."""
         return self._over(self._admit(y), sampling.encode, ((),), {}, seed)
+
+    def apply(self, program: Program, *arrays: np.ndarray, seed: int | None = None) -> Any:
+        """Run a function of batches on this VAE's weights, in evaluation mode, over all rows.
+
+        It may use `ppl.module` and ambient noise, and returns an array or a dictionary of them.
+        It is compiled once for each `program` that compares equal.
+        """
+        known = self.runtime.admit(self.runtime.stand_in("apply"), "bound")
+        data = replace(known, columns=arrays, intake=Intake())
+        return sampling.single_or_all(self._over(data, sampling.run_sampler, (program,), {}, seed))
 
     def _admit(self, y: Any) -> Admitted:
         data = self.runtime.admit(y)

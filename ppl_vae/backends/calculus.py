@@ -47,8 +47,6 @@ class Calculus(Protocol):
     def gradient(self, fn: Callable[[T], tuple[Array, Any]], at: T) -> tuple[T, Any]:
         """The gradient of the first output of `fn`, and its second output."""
 
-    def normal(self, like: Array) -> Array: ...
-
     def draw(self, distribution: Any) -> Array:
         """One draw, with a gradient only if the distribution is reparameterized."""
 

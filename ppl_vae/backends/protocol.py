@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 if TYPE_CHECKING:
+    from ppl_vae.backends.density import Density
+    from ppl_vae.backends.kernels import Kernels
     from ppl_vae.backends.site import Site, Trace
 
 Array = Any
@@ -205,18 +207,6 @@ class StockELBO(NamedTuple):
     """Whether it is exactly Trace_ELBO's estimator."""
 
 
-class Kernels(Protocol):
-    """Network arithmetic. Images are channels-last, and any leading axes are a batch."""
-
-    def linear(self, x: Array, weight: Array, bias: Array) -> Array:
-        """x @ weight + bias"""
-
-    def conv(self, x: Array, weight: Array, bias: Array, stride: int) -> Array:
-        """A convolution padded by half its size; `weight` is (out, height, width, in)."""
-
-    def activation(self, name: str, x: Array) -> Array: ...
-
-
 class Backend(Protocol):
     name: str
     xp: Any
@@ -242,6 +232,15 @@ class Backend(Protocol):
     def penalty(self, name: str, cost: Array, in_guide: bool = False) -> None:
         """A term that is added to the loss, and reaches no reported score."""
 
+    def divergence(self, name: str, kl: Array) -> None:
+        """In a model, the KL term of a latent that has been integrated out."""
+
+    def state(self, name: str, init: dict[str, np.ndarray]) -> Arrays:
+        """Running state, saved with the weights. In training, assign to its entries."""
+
+    def record(self, name: str, value: Array) -> None:
+        """In a guide, a number for `history.records`."""
+
     def deterministic(self, name: str, value: Array) -> Array: ...
 
     def mask(self, mask: Array) -> Any: ...
@@ -257,6 +256,10 @@ class Backend(Protocol):
 
     def uniform(self, like: Array) -> Array: ...
 
+    def normal(self, like: Array) -> Array: ...
+
+    def distribution(self, density: Density) -> Any: ...
+
     def rescore(self, site: Site, value: Array) -> Site:
         """The same site at another value."""
 
@@ -268,6 +271,9 @@ class Backend(Protocol):
     # Transformations.
     def vectorize(self, fn: Callable[[Any], Any], inputs: Any, count: int, noise: str) -> Any:
         """Map `fn` over the first axis of `inputs`, with "different" or the "same" noise."""
+
+    def loop(self, times: int, body: Callable[[Array, Any], Any], state: Any) -> Any:
+        """`state = body(i, state)` for each i below `times`; `body` holds no program statement."""
 
     def compile(self, fn: Callable[..., Any], device: Any) -> Callable[..., Any]:
         """Return `call(seed, *arrays)`, which runs `fn` at full precision, with no gradient."""

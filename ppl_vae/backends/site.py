@@ -15,6 +15,8 @@ from ppl_vae.errors import ProgramError
 
 Kind = Literal["latent", "observed", "factor", "deterministic"]
 PENALTY = {"is_auxiliary": True, "training_only": True}
+DIVERGENCE = {"is_auxiliary": True, "divergence": True}
+RECORD = "record/"
 
 
 class Plate(NamedTuple):
@@ -81,6 +83,11 @@ class Site:
     @property
     def enumerated(self) -> bool:
         return self.kind == "latent" and bool(self.infer.get("enumerate"))
+
+    @property
+    def in_kl(self) -> bool:
+        """Whether a model's site is part of the KL terms, and not of the reconstruction."""
+        return self.kind == "latent" or bool(self.infer.get("divergence"))
 
     @property
     def training_only(self) -> bool:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ppl_vae.core.runtime import Runtime
 
 CHECKED_ROWS = 64
+TRAINING_ROLES = ("training", "unabridged")
 
 
 def spread(columns: Columns, rows: int) -> np.ndarray:
@@ -69,7 +70,7 @@ class Admitted:
     def compiled(self, fn: Callable[..., Any], *settings: Hashable) -> Callable[..., Any]:
         """`fn(programs, *settings, *arrays)` as `call(seed, *arrays)`.
 
-        It runs in training mode for the role "training" alone. It is compiled once for each
+        It runs in training mode for `TRAINING_ROLES` alone. It is compiled once for each
         `fn` and `settings`. `call` returns NumPy arrays, and takes `at=(weights, buffers)` in
         place of the stored ones.
         """
@@ -79,7 +80,7 @@ class Admitted:
             self.layout.plate,
             self.layout.marked,
         )
-        ppl, store, training = runtime.ppl, runtime.store, role == "training"
+        ppl, store, training = runtime.ppl, runtime.store, role in TRAINING_ROLES
 
         def bound(weights: Arrays, buffers: Arrays, *arrays: Any) -> Any:
             programs = runtime.programs(role, weights, buffers, training, plate, marked)
@@ -108,7 +109,7 @@ class Admitted:
         plain = ("Normal", "Bernoulli", "Categorical")  # these need no trial
 
         def replay(name: str, weights: Arrays, buffers: Arrays, batch: Batch) -> None:
-            programs = self.programs(weights, buffers, self.role == "training")
+            programs = self.programs(weights, buffers, self.role in TRAINING_ROLES)
             value = programs.trace(programs.guide, batch, score=False).sites[name].value
             programs.trace(programs.guide, batch, {name: value + 0})
 
@@ -160,7 +161,8 @@ class Admitted:
         kept = checks.KEPT_ROWS
         others = tuple(np.concatenate([x[:kept], _unlike(x[: len(x) - kept])]) for x in batch)
         batches = [self.runtime.place(arrays) for arrays in (batch, others)]
-        if self.unreplayable():
+        # A shortcut may draw noise of its own, as diffusion draws its levels.
+        if self.runtime.shortcut(self.role) or self.unreplayable():
             moved = checks.compare_same_seed(
                 *(self.compiled(checks.kept_terms)(0, b) for b in batches)
             )

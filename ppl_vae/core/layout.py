@@ -23,6 +23,8 @@ class Layout:
     plate: frozenset[str]
     marked: tuple[Marked, ...]
     rows: int = PROBE_ROWS[0]
+    footprint: int = 0
+    """The values that a network holds at once for one example, where a family says so."""
 
     def sites(self) -> Iterator[Site]:
         for trace in self.run:
@@ -48,7 +50,8 @@ class Layout:
     @property
     def values_per_example(self) -> int:
         """The size of one particle's work, which decides how many fit into a block."""
-        return self.drawn_per_example * math.prod(len(mark.states) for mark in self.marked)
+        states = math.prod(len(mark.states) for mark in self.marked)
+        return max(self.drawn_per_example * states, self.footprint)
 
     def _scale(self, local: bool, rows: int) -> tuple[float, float]:
         """The program's own weight on a batch of `rows`, as c rows^-p, and that power p."""

@@ -15,13 +15,21 @@ from ppl_vae.backends import Arrays, Backend, Batch, get_backend
 from ppl_vae.backends.protocol import Origin, Program
 from ppl_vae.backends.reachable import python_state
 from ppl_vae.backends.site import Trace, failing_site
-from ppl_vae.core.admitted import Admitted, host_batch, spread
+from ppl_vae.core.admitted import TRAINING_ROLES, Admitted, host_batch, spread
 from ppl_vae.core.layout import PROBE_ROWS, Layout, read_layout
 from ppl_vae.core.programs import Marked, Programs, Run
 from ppl_vae.data import Columns, Intake, Signature, blank, signature_of
 from ppl_vae.errors import DataError, ProgramError
 
 T = TypeVar("T")
+# For each role, the shortcuts that it takes. Those in `TRAINING_ROLES` run in training mode.
+SHORTCUTS = {
+    "full": (),
+    "unabridged": (),
+    "training": ("training",),
+    "bound": ("bound",),
+    "held out": ("bound", "training"),
+}
 
 
 def derive_seed(*parts: int) -> int:
@@ -29,7 +37,10 @@ def derive_seed(*parts: int) -> int:
 
 
 class Runtime:
-    """`pairs` maps a role to a model and guide: "full", and a family's "training" or "bound"."""
+    """`pairs` holds the "full" model and guide, and a family's "training" or "bound" shortcuts.
+
+    With a `refusal`, the full programs are never run: it says why, and what to do instead.
+    """
 
     def __init__(
         self,
@@ -43,7 +54,10 @@ class Runtime:
         training_only: frozenset[str] = frozenset(),
         encoder_owns: tuple[str, ...] = (),
         sources: tuple[Any, ...] | None = None,
+        footprint: int = 0,
+        refusal: str | None = None,
     ) -> None:
+        self.footprint, self.refusal = footprint, refusal
         self.backend, self.pairs, self.intake, self.seed = backend, pairs, intake or Intake(), seed
         self.kwargs = {True: dict(kwargs or {}), False: {**(kwargs or {}), **(eval_kwargs or {})}}
         self.training_only, self.encoder_owns = training_only, encoder_owns
@@ -92,9 +106,12 @@ class Runtime:
             self.cache[key] = build()
         return self.cache[key]
 
+    def shortcut(self, role: str) -> str | None:
+        """The pair that stands in for the full programs in a role, if the family has one."""
+        return next((name for name in SHORTCUTS[role] if name in self.pairs), None)
+
     def pair(self, role: str) -> tuple[Program, Program]:
-        """The role "held out" is the training programs in evaluation mode."""
-        return self.pairs.get("training" if role == "held out" else role, self.pairs["full"])
+        return self.pairs[self.shortcut(role) or "full"]
 
     def programs(
         self,
@@ -121,12 +138,16 @@ class Runtime:
 
     def admit(self, data: Any, role: str = "full") -> Admitted:
         """Read the data and inspect the programs on it; the first call finds the weights."""
+        if self.refusal and not self.shortcut(role):
+            raise ProgramError(self.refusal)
         columns = self.intake.read(data)
         # Compiled code has frozen the Python values that the programs read.
         seen = python_state(self.sources, arrays=True), self.store.device
         if seen != self.cached_for:
             self.cache.clear()
-        role = "full" if role == "bound" and role not in self.pairs else role
+        if not self.shortcut(role):  # roles that run the same programs share what is known of them
+            in_training = "unabridged" if "training" in self.pairs else "training"
+            role = in_training if role in TRAINING_ROLES else "full"
         key = ("layout", role, signature_of(columns))
         intake, layout = self.cached(key, lambda: self.inspect(columns, role))
         if seen != self.cached_for:
@@ -157,13 +178,14 @@ class Runtime:
         sites = {name for trace in runs[0] for name in trace.sites}
         for name in self.training_only - sites if role == "training" else ():
             raise ProgramError(f"training_only names {name!r}, and the programs have no such site.")
-        return read_layout(*runs)
+        return replace(read_layout(*runs), footprint=self.footprint)
 
     def discover(self, host: Columns) -> None:
         def run_all() -> list[Trace]:
             return [
                 trace
                 for role in self.pairs
+                if role != "full" or not self.refusal
                 for training in (False, True)
                 for trace in self.programs(role, {}, {}, training).run(self.place(host))
             ]
@@ -174,7 +196,7 @@ class Runtime:
 
     def sketch(self, role: str, host: Columns) -> Run:
         def run(weights: Arrays, buffers: Arrays, batch: Batch) -> Run:
-            return self.programs(role, weights, buffers, role == "training").run(batch)
+            return self.programs(role, weights, buffers, role in TRAINING_ROLES).run(batch)
 
         store = self.store
         return self.ppl.sketch(run, store.device, store.weights, store.buffers, self.place(host))

@@ -67,7 +67,7 @@ def decode(
 def run_sampler(programs: Programs, sampler: Program, batch: Batch, _: Arrays) -> Arrays:
     results = []
     programs.trace(lambda *args: results.append(sampler(*args)), batch, score=False)
-    return {"sample": results[0]}
+    return results[0] if isinstance(results[0], dict) else {"sample": results[0]}
 
 
 def over_rows(
@@ -87,7 +87,7 @@ def over_rows(
         given = dict(zip(latents, data.runtime.place(padded), strict=True))
         result = call(derive_seed(seed, rows.start), batch, given)
         parts.append({name: x[: rows.stop - rows.start] for name, x in result.items()})
-    order = [name for name in data.layout.run.model.sites if name in parts[0]] or parts[0]
+    order = dict.fromkeys([*(n for n in data.layout.run.model.sites if n in parts[0]), *parts[0]])
     return {name: np.concatenate([part[name] for part in parts]) for name in order}
 
 

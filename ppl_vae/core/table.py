@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ppl_vae.backends import Array, Arrays, Backend, Batch
-from ppl_vae.backends.site import Site, Trace
+from ppl_vae.backends.site import RECORD, Site, Trace
 from ppl_vae.core.enumeration import Grid, normalized, run_states
 from ppl_vae.core.programs import Programs, Run
 
@@ -44,6 +44,7 @@ class Table:
     buffers: Arrays
     summed: frozenset[str] = frozenset()
     marginal: Importance | None = None
+    records: Arrays = field(default_factory=dict)
 
     @property
     def xp(self) -> Any:
@@ -150,7 +151,10 @@ def tabulate(
                     xp, trace.sites[name], programs.marked
                 )
         buffers = run.model.buffers if programs.training else {}
-        return found | {"extras": extra(run) if extra else {}, "buffers": buffers}
+        noted = run.guide.values("deterministic").items()
+        records = {n.removeprefix(RECORD): x for n, x in noted if n.startswith(RECORD)}
+        extras = extra(run) if extra else {}
+        return found | {"extras": extras, "buffers": buffers, "records": records}
 
     def one(given: Arrays) -> dict[str, Any]:
         if names:
@@ -164,8 +168,9 @@ def tabulate(
     )
     buffers = programs.buffers | _merged(xp, found["buffers"])
     marginal = Importance(*found["marginal"]) if names else None
+    extras, records = found["extras"], _merged(xp, found["records"])
     return Table(
-        programs.ppl, programs.plate, guide, model, found["extras"], buffers, names, marginal
+        programs.ppl, programs.plate, guide, model, extras, buffers, names, marginal, records
     )
 
 
@@ -221,5 +226,5 @@ def _sum_out(programs: Programs, grid: Grid) -> dict[str, Any]:
         total([0 * value, *(by_row(site, grid.expect(site, x, posterior)) for site, x in pairs)])
         for pairs in (counted("model"), counted("guide", False), counted("guide", True))
     ]
-    buffers = _merged(xp, found["buffers"])
-    return means | {"extras": extras, "buffers": buffers, "marginal": (value, *parts)}
+    merged = {part: _merged(xp, found[part]) for part in ("buffers", "records")}
+    return means | merged | {"extras": extras, "marginal": (value, *parts)}

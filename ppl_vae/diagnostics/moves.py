@@ -80,7 +80,7 @@ def hmc(
     def energy(point: Point, momentum: Array) -> Array:
         return xp.sum(momentum**2, axis=-1) / 2 - blend(xp, beta, point.joint, point.source)
 
-    first = target.calculus.normal(at.position)
+    first = target.ppl.normal(at.position)
     state = target.calculus.repeat(leapfrogs - 1, leap, (at.position, first + half_kick(at)))
     end = target.point(inputs, state[0] + step * state[1])
     error = energy(end, state[1] + half_kick(end)) - energy(at, first)

@@ -110,7 +110,8 @@ class Subject:
         runtime = self.data.runtime
         where = "cpu" if runtime.ppl.describe(runtime.store.device) == "cpu" else "gpu"
         summed = math.prod(len(m.states) for m in self.data.layout.marked if not m.in_guide)
-        room = VALUES_A_BLOCK[where] // self.data.layout.drawn_per_example // summed
+        work = max(self.data.layout.drawn_per_example * summed, self.data.layout.footprint)
+        room = VALUES_A_BLOCK[where] // work
         return min(max(room, 1), MOST_ROWS_A_BLOCK)
 
     def block_size(self, copies: int) -> int:

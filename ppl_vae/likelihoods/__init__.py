@@ -5,9 +5,10 @@ from typing import Any
 from ppl_vae.errors import require_choice
 from ppl_vae.likelihoods.base import Likelihood
 from ppl_vae.likelihoods.bernoulli import Bernoulli
+from ppl_vae.likelihoods.logistic import LogisticMixture
 from ppl_vae.likelihoods.normal import Normal
 
-__all__ = ["Bernoulli", "Likelihood", "Normal", "get_likelihood"]
+__all__ = ["Bernoulli", "Likelihood", "LogisticMixture", "Normal", "get_likelihood"]
 
 
 def get_likelihood(spec: str | dict[str, Any] | Likelihood, shape: tuple[int, ...]) -> Likelihood:

@@ -32,21 +32,32 @@ class Likelihood(Layer, ABC):
         sized.shape = shape
         return sized
 
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """What a decoder returns for one example."""
+        return self.shape
+
+    def features(self, y: Array) -> Array:
+        """The data as an encoder sees it: near unit size."""
+        return y
+
     @abstractmethod
     def elementwise(self, output: Array) -> Any:
-        """The distribution of each value."""
+        """The distribution of each value, or of each group of values along the last axis."""
 
     def __call__(self, output: Any, batch_dims: int = 1) -> Any:
         """The distribution of whole examples. A flat output is reshaped to them."""
         if hasattr(output, "log_prob"):
             return output
         batch, example = tuple(output.shape[:batch_dims]), tuple(output.shape[batch_dims:])
-        if _squeezed(example) not in (_squeezed(self.shape), (math.prod(self.shape),)):
+        wanted = self.output_shape
+        if _squeezed(example) not in (_squeezed(wanted), (math.prod(wanted),)):
             raise ProgramError(
-                f"The decoder returns shape {example} for an example of shape {self.shape}. "
-                "Return that shape, or a flat vector of its size."
+                f"The decoder returns shape {example} for an example, and the likelihood takes "
+                f"{wanted}. Return that shape, or a flat vector of its size."
             )
-        return self.elementwise(output.reshape(*batch, *self.shape)).to_event(len(self.shape))
+        values = self.elementwise(output.reshape(*batch, *wanted))
+        return values.to_event(len(self.shape) - len(values.event_shape))
 
     def to_json(self) -> dict[str, Any]:
         return {"name": self.name, **dataclasses.asdict(self)}

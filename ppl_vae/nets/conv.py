@@ -10,7 +10,8 @@ from ppl_vae.backends import Array
 from ppl_vae.nets.layers import Conv, Layer, Linear
 
 
-def _image(shape: tuple[int, ...]) -> tuple[int, int, int]:
+def image_shape(shape: tuple[int, ...]) -> tuple[int, int, int]:
+    """(height, width, channels)"""
     if len(shape) not in (2, 3):
         raise ValueError(
             f"Convolutions take (height, width) or (height, width, channels), not {shape}. "
@@ -40,7 +41,7 @@ class ConvEncoder(Layer):
         activation: str,
     ) -> None:
         self.shape, self.activation = shape, activation
-        height, width, colors = _image(shape)
+        height, width, colors = image_shape(shape)
         widths = [colors, *channels]
         self.convs = [Conv(rng, *pair, stride=2) for pair in itertools.pairwise(widths)]
         cells = _halved(height, len(channels)) * _halved(width, len(channels))
@@ -48,7 +49,7 @@ class ConvEncoder(Layer):
 
     def __call__(self, x: Array) -> Array:
         batch = x.shape[: x.ndim - len(self.shape)]
-        x = x.reshape(*batch, *_image(self.shape))
+        x = x.reshape(*batch, *image_shape(self.shape))
         for conv in self.convs:
             x = self.ppl.nn.activation(self.activation, conv(x))
         return self.head(x.reshape(*batch, -1))
@@ -66,8 +67,8 @@ class ConvDecoder(Layer):
         activation: str,
     ) -> None:
         self.shape, self.activation = shape, activation
-        height, width, colors = _image(shape)
-        widths = [*reversed(channels), colors]
+        height, width, *colors = shape
+        widths = [*reversed(channels), math.prod(colors)]
         self.grid = (_halved(height, len(channels)), _halved(width, len(channels)), widths[0])
         self.stem = Linear(rng, inputs, math.prod(self.grid))
         self.convs = [Conv(rng, wide, 4 * narrow) for wide, narrow in itertools.pairwise(widths)]

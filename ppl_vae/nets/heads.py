@@ -15,6 +15,12 @@ def positive(ppl: Backend, raw: Array) -> Array:
     return ppl.nn.activation("softplus", raw) + SMALLEST_SCALE
 
 
+def bounded(xp: Any, x: Array, low: float, high: float) -> Array:
+    """A smooth clip to (low, high), with slope 1 in the middle."""
+    middle, radius = (low + high) / 2, (high - low) / 2
+    return middle + radius * xp.tanh((x - middle) / radius)
+
+
 def standard_normal(ppl: Backend, size: int, like: Array) -> Any:
     """N(0, I), on the device of `like`."""
     origin = ppl.xp.zeros(size, device=device(like))

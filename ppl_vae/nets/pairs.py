@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ppl_vae.errors import require_choice, require_count
-from ppl_vae.nets.conv import ConvDecoder, ConvEncoder
+from ppl_vae.nets.conv import ConvDecoder, ConvEncoder, image_shape
 from ppl_vae.nets.layers import ACTIVATIONS
 from ppl_vae.nets.mlp import MLP
 
@@ -42,7 +42,8 @@ class Networks:
             return ConvEncoder(self.rng, self.shape, self.widths, outputs, self.activation)
         return MLP(self.rng, self.shape, self.widths, (outputs,), self.activation)
 
-    def decoder(self, inputs: int) -> ConvDecoder | MLP:
+    def decoder(self, inputs: int, outputs: tuple[int, ...]) -> ConvDecoder | MLP:
         if self.network == "conv":
-            return ConvDecoder(self.rng, inputs, self.widths, self.shape, self.activation)
-        return MLP(self.rng, (inputs,), self.widths[::-1], self.shape, self.activation)
+            image_shape(self.shape)
+            return ConvDecoder(self.rng, inputs, self.widths, outputs, self.activation)
+        return MLP(self.rng, (inputs,), self.widths[::-1], outputs, self.activation)

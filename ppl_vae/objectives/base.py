@@ -89,6 +89,11 @@ class Objective(ABC):
     def needs_data(self) -> bool:
         return True
 
+    @property
+    def takes_shortcuts(self) -> bool:
+        """Whether programs with the same expected ELBO give it the same expected loss."""
+        return False
+
     def groups(self) -> dict[str, tuple[str, ...]] | None:
         """Once prepared, the weights of each side that it trains; None trains all as one."""
         return None

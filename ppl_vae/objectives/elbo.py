@@ -45,6 +45,10 @@ class ELBO(Objective):
         if not (0 <= self.beta < float("inf") and 0 <= self.free_bits < float("inf")):
             raise ValueError("beta and free_bits must be finite and not negative.")
 
+    @property
+    def takes_shortcuts(self) -> bool:
+        return not self.free_bits
+
     def prepared(self, data: Admitted, steps: int | None, batch_size: int) -> Objective:
         if self.warmup:
             require_counter("warmup=", steps, "Pass pv.ELBO(beta=...) anew as the weight rises")
@@ -78,7 +82,7 @@ class ELBO(Objective):
                 cost = cost if site.training_only else beta * cost
             else:
                 cost = -site.scale * site.log_density
-                cost = beta * cost if site.kind == "latent" else cost
+                cost = beta * cost if site.in_kl else cost
             costs.append((site, context.weigh(table, site, cost)))
         loss = total(xp.sum(cost) for _, cost in costs)
         for site in table.guide.values():

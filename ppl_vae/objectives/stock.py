@@ -22,6 +22,10 @@ class Stock(Objective):
     facts: StockELBO
     outside: float = 1.0
 
+    @property
+    def takes_shortcuts(self) -> bool:
+        return "RenyiELBO" not in self.facts.lineage
+
     def prepared(self, data: Admitted, steps: int | None, batch_size: int) -> Objective:
         fault = _fault(self.facts, data.layout)
         if fault:

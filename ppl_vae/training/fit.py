@@ -9,8 +9,9 @@ from tqdm.auto import tqdm
 
 from ppl_vae.backends import Batch
 from ppl_vae.backends.protocol import State
+from ppl_vae.backends.site import RECORD
 from ppl_vae.core import sampling
-from ppl_vae.core.admitted import Admitted
+from ppl_vae.core.admitted import Admitted, spread
 from ppl_vae.core.ownership import SIDES
 from ppl_vae.core.programs import Programs
 from ppl_vae.core.runtime import derive_seed
@@ -20,12 +21,13 @@ from ppl_vae.objectives import Objective
 from ppl_vae.objectives.stock import as_objective
 from ppl_vae.training.history import History
 from ppl_vae.training.loop import Loop, joined
-from ppl_vae.training.plans import Planner, read_schedule
+from ppl_vae.training.plans import DEFAULT_RATE, Planner, read_schedule
 from ppl_vae.training.step import make_loss, make_step
 from ppl_vae.vae import VAE
 
 Rate = float | Callable[[int], float]
 MOST_STEPS = 10**9
+START_VALUES = 2**20
 
 
 def fit(
@@ -40,6 +42,7 @@ def fit(
     schedule: str | None = None,
     optimizer: Any = None,
     average: float | None = None,
+    clip: float | None = None,
     validation: Any = None,
     device: str | None = None,
     seed: int | None = None,
@@ -58,6 +61,8 @@ def fit(
         schedule: "constant", or "cosine" with `lr` as its peak.
         optimizer: one of the back end's own, in place of Adam and `lr`.
         average: a decay such as 0.999; the VAE ends with that running mean of its weights.
+        clip: the largest norm of a step's gradient. A family may bring its own `objective`,
+            peak rate, `average` and `clip`; 0 turns the last two off.
         validation: held-out data, scored after each epoch.
         device: "cpu" or "cuda"; by default the GPU, if there is one.
         seed: by default it follows from the VAE's seed and the steps that it has taken.
@@ -69,18 +74,21 @@ def fit(
         raise ValueError("Give the length of the run as either epochs= or steps=.")
     if optimizer is not None and (lr is not None or schedule is not None):
         raise ValueError("An optimizer brings its own rate. Leave lr= and schedule= out.")
-    if average is not None and not 0 < average < 1:
+    if average is not None and not 0 <= average < 1:
         raise ValueError(f"average must lie between 0 and 1, such as 0.999, not {average!r}.")
+    if clip is not None and not 0 <= clip < math.inf:
+        raise ValueError(f"clip must be a finite norm, or 0 for none, not {clip!r}.")
     runtime, ppl, store = vae.runtime, vae.ppl, vae.runtime.store
-    objective, rule = as_objective(ppl, objective), ppl.optimizer(optimizer)
+    rule = ppl.optimizer(optimizer)
     first_step = runtime.steps_trained
     seed = derive_seed(require_count("seed", runtime.seed if seed is None else seed, 0), first_step)
 
     batch_size = require_count("batch_size", batch_size)
-    simulated = data is None
+    chosen, simulated = as_objective(ppl, objective), data is None
     if simulated:
-        data = _stand_in(vae, objective, batch_size)
-    train = vae.initialize(data).to(device).runtime.admit(data, "training")
+        data = _stand_in(vae, chosen, batch_size)
+    role = "training" if chosen.takes_shortcuts else "unabridged"
+    train = vae.initialize(data).to(device).runtime.admit(data, role)
     held_out = None if validation is None else runtime.admit(validation, "held out")
     for part, scoring in ((train, False), (held_out, True)):
         if part:
@@ -98,11 +106,19 @@ def fit(
     )
     if steps > MOST_STEPS:
         raise ValueError(f"{steps} steps exceed the limit of {MOST_STEPS} a call. Train in parts.")
-    objective = objective.prepared(train, steps, batch_size)
+    defaults = vae.fit_defaults(steps, first_step)
+    chosen = defaults.get("objective", chosen) if objective is None else chosen
+    average = defaults.get("average") if average is None else average
+    clip = defaults.get("clip") if clip is None else clip
+    peak = defaults.get("lr", DEFAULT_RATE)
+    objective = chosen.prepared(train, steps, batch_size)
+    if first_step == 0 and not simulated:
+        rows = min(len(train), max(1, START_VALUES // train.layout.drawn_per_example))
+        vae.start(train.batch(spread(train.columns, rows), seed))
 
     groups, rates = _groups(objective, train, lr)
     planner = Planner(
-        len(train), batch_size, [read_schedule(rate, schedule, steps) for rate in rates], seed
+        len(train), batch_size, [read_schedule(rate, schedule, steps, peak) for rate in rates], seed
     )
     weights = store.weights
     state = State(
@@ -115,7 +131,7 @@ def fit(
     )
     engine = ppl.engine(
         make_loss(train, objective, batch_size),
-        lambda gradient: make_step(gradient, objective, rule, groups, average, first_step),
+        lambda gradient: make_step(gradient, objective, rule, groups, average, clip, first_step),
         state,
         runtime.place(train.columns),
         runtime.sources,
@@ -156,6 +172,7 @@ def fit(
         where,
         engine.mode,
         np.array(scores),
+        {name.removeprefix(RECORD): x for name, x in metrics.items() if name.startswith(RECORD)},
     )
 
 

@@ -21,6 +21,8 @@ class History:
     """How steps ran: "compiled", "traced", "CUDA graph", or "eager" and why."""
     validation_elbo: np.ndarray = field(default_factory=lambda: np.zeros(0))
     """The held-out ELBO after each epoch, and at the end."""
+    records: dict[str, np.ndarray] = field(default_factory=dict)
+    """What the guide noted by `ppl.record`, such as a codebook's usage."""
 
     @property
     def elbo(self) -> np.ndarray:

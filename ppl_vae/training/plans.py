@@ -14,14 +14,14 @@ DEFAULT_RATE = 2e-3
 Rates = Callable[[np.ndarray], np.ndarray]
 
 
-def read_schedule(lr: Any, schedule: str | None, steps: int) -> Rates:
+def read_schedule(lr: Any, schedule: str | None, steps: int, default: float) -> Rates:
     """A function from step numbers to rates. "cosine" rises for 2% of the run and falls to 0."""
     require_choice("schedule", schedule, [None, "constant", "cosine"])
     if callable(lr):
         if schedule:
             raise ValueError("lr is already a schedule. Leave schedule= out.")
         return lambda numbers: _checked(np.array([float(lr(int(n))) for n in numbers]))
-    peak = _checked(np.array(DEFAULT_RATE if lr is None else float(lr)))
+    peak = _checked(np.array(default if lr is None else float(lr)))
     if (schedule or ("cosine" if lr is None else "constant")) == "constant":
         return lambda numbers: np.full(len(numbers), peak)
 

@@ -7,6 +7,7 @@ from array_api_compat import array_namespace
 
 from ppl_vae.backends import Array, Arrays, Batch
 from ppl_vae.backends.protocol import Gradient, Loss, Optimizer, State, Step
+from ppl_vae.backends.site import RECORD
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.table import Table, total
 from ppl_vae.objectives.base import Context, Objective
@@ -43,11 +44,19 @@ def _metrics(table: Table, row_mask: Array, examples: float) -> Arrays:
         }
 
     model, guide = means(table.model), means(table.guide)
-    evidence = [name for name in model if table.model[name].kind != "latent"]
+    evidence = [name for name in model if not table.model[name].in_kl]
     metrics = {"reconstruction": total(model.pop(name) for name in evidence)}
     for name in model | guide:
         metrics[f"kl/{name}"] = guide.get(name, 0.0) - model.get(name, 0.0)
-    return metrics
+    return metrics | {RECORD + name: x for name, x in table.records.items()}
+
+
+def _clipped(gradients: Arrays, most: float) -> Arrays:
+    """g min(1, most / |g|), over all of the arrays together."""
+    xp = array_namespace(*gradients.values())
+    norm = xp.linalg.vector_norm(xp.stack([xp.linalg.vector_norm(g) for g in gradients.values()]))
+    factor = most / xp.maximum(norm, xp.full_like(norm, most))
+    return {name: factor * g for name, g in gradients.items()}
 
 
 def make_step(
@@ -56,6 +65,7 @@ def make_step(
     optimizer: Optimizer,
     groups: Mapping[str, tuple[str, ...]],
     average: float | None,
+    clip: float | None,
     first_step: int,
 ) -> Step:
     """`groups` names the weights that share a rate and an optimizer state."""
@@ -69,14 +79,14 @@ def make_step(
             own = {name: weights[name] for name in names}
             own, optimizers[group] = optimizer.update(
                 own,
-                gradients,
+                _clipped({name: gradients[name] for name in names}, clip) if clip else gradients,
                 state.optimizer[group],
                 rates[index],
                 objective.active(group, state.counter),
             )
             weights |= own
         counter, averages = state.counter + 1, {}
-        if average is not None:
+        if average:
             # The mean of this run's weights with exponential weights that sum to 1.
             share = (1 - average) / (1 - average ** (counter - first_step))
             for name, old in state.averages.items():

@@ -8,12 +8,12 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from ppl_vae.backends.numpyro import kernels, modules, sites, stock, transforms
+from ppl_vae.backends.numpyro import density, kernels, modules, sites, stock, transforms
 from ppl_vae.backends.numpyro.engine import NumPyroEngine
 from ppl_vae.backends.numpyro.optimizers import make_optimizer
 from ppl_vae.backends.numpyro.store import NumPyroStore
 from ppl_vae.backends.protocol import Array, Backend
-from ppl_vae.backends.site import PENALTY, refuse_outer_handler
+from ppl_vae.backends.site import DIVERGENCE, PENALTY, RECORD, refuse_outer_handler
 
 
 class NumPyroBackend:
@@ -28,6 +28,8 @@ class NumPyroBackend:
     deterministic = staticmethod(numpyro.deterministic)
     stop_gradient = staticmethod(jax.lax.stop_gradient)
     asarray = staticmethod(jax.device_put)
+    distribution = staticmethod(density.distribution)
+    loop = staticmethod(transforms.loop)
     rescore = staticmethod(sites.rescore)
     closed_form_kl = staticmethod(sites.closed_form_kl)
     point_estimate = staticmethod(sites.point_estimate)
@@ -49,8 +51,18 @@ class NumPyroBackend:
         return modules.register(name, net)
 
     def penalty(self, name: str, cost: Array, in_guide: bool = False) -> None:
-        unit = dist.Unit(cost if in_guide else -cost)
-        numpyro.sample(name, unit, obs=unit.sample(None), infer=dict(PENALTY))
+        _factor(name, cost if in_guide else -cost, PENALTY)
+
+    def divergence(self, name: str, kl: Array) -> None:
+        _factor(name, -kl, DIVERGENCE)
+
+    def state(self, name: str, init: dict[str, np.ndarray]) -> dict[str, Array]:
+        held = numpyro.primitives.mutable(name, dict(init))
+        held.update({key: jnp.asarray(x) for key, x in held.items()})
+        return held
+
+    def record(self, name: str, value: Array) -> None:
+        numpyro.deterministic(RECORD + name, jax.lax.stop_gradient(value))
 
     def mask(self, mask: Array) -> Any:
         return numpyro.handlers.mask(mask=mask)
@@ -77,6 +89,14 @@ class NumPyroBackend:
 
     def uniform(self, like: Array) -> Array:
         return jax.random.uniform(numpyro.prng_key(), like.shape, like.dtype)
+
+    def normal(self, like: Array) -> Array:
+        return jax.random.normal(numpyro.prng_key(), like.shape, like.dtype)
+
+
+def _factor(name: str, log_factor: Array, infer: dict[str, bool]) -> None:
+    unit = dist.Unit(log_factor)
+    numpyro.sample(name, unit, obs=unit.sample(None), infer=dict(infer))
 
 
 def backend() -> Backend:

@@ -13,6 +13,7 @@ from numpyro.distributions import biject_to, constraints
 
 from ppl_vae.backends.calculus import Calculus, Classes, Move, Warp, innermost, rebuilt
 from ppl_vae.backends.numpyro.sites import CATEGORICAL, WRAPPERS
+from ppl_vae.backends.numpyro.transforms import loop
 from ppl_vae.backends.site import Site, base_of, unwrap
 
 
@@ -40,24 +41,13 @@ class Flow(dist.Distribution):
 
 class NumPyroCalculus:
     flow = staticmethod(Flow)
+    repeat = staticmethod(loop)
 
     def staged(self, fn: Callable[..., Any], programs: Any, device: Any) -> Callable[..., Any]:
         return fn  # the function that calls it is compiled whole
 
-    def repeat(self, times: Any, body: Callable[[Any, Any], Any], state: Any) -> Any:
-        key = numpyro.prng_key()
-
-        def seeded(index: Any, state: Any) -> Any:
-            with numpyro.handlers.seed(rng_seed=jax.random.fold_in(key, index)):
-                return body(index, state)
-
-        return jax.lax.fori_loop(0, times, seeded, state)
-
     def gradient(self, fn: Callable[[Any], tuple[Array, Any]], at: Any) -> tuple[Any, Any]:
         return jax.grad(fn, has_aux=True)(at)
-
-    def normal(self, like: Array) -> Array:
-        return jax.random.normal(numpyro.prng_key(), like.shape, like.dtype)
 
     def draw(self, distribution: Any) -> Array:
         value = distribution.sample(numpyro.prng_key())

@@ -70,6 +70,16 @@ def vectorize(fn: Callable[[Any], Any], inputs: Any, count: int, noise: str) -> 
     return jax.vmap(one)(jax.random.split(key, count), inputs)
 
 
+def loop(times: Any, body: Callable[[Any, Any], Any], state: Any) -> Any:
+    key = numpyro.prng_key()
+
+    def seeded_body(index: Any, state: Any) -> Any:
+        with numpyro.handlers.seed(rng_seed=jax.random.fold_in(key, index)):
+            return body(index, state)
+
+    return jax.lax.fori_loop(0, times, seeded_body, state)
+
+
 def contains(jaxpr: Any, *primitives: str) -> bool:
     return any(
         equation.primitive.name in primitives

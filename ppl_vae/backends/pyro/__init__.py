@@ -11,11 +11,11 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ppl_vae.backends.protocol import Array, Backend
-from ppl_vae.backends.pyro import kernels, sites, stock, transforms
+from ppl_vae.backends.pyro import density, kernels, loops, params, sites, stock, transforms
 from ppl_vae.backends.pyro.engine import PyroEngine
 from ppl_vae.backends.pyro.optimizers import make_optimizer
 from ppl_vae.backends.pyro.store import PyroStore
-from ppl_vae.backends.site import PENALTY, refuse_outer_handler
+from ppl_vae.backends.site import DIVERGENCE, PENALTY, RECORD, refuse_outer_handler
 
 
 class PyroBackend:
@@ -28,6 +28,9 @@ class PyroBackend:
     plate = staticmethod(pyro.plate)
     factor = staticmethod(pyro.factor)
     deterministic = staticmethod(pyro.deterministic)
+    state = staticmethod(params.state)
+    distribution = staticmethod(density.distribution)
+    loop = staticmethod(loops.loop)
     rescore = staticmethod(sites.rescore)
     closed_form_kl = staticmethod(sites.closed_form_kl)
     point_estimate = staticmethod(sites.point_estimate)
@@ -53,8 +56,13 @@ class PyroBackend:
         return pyro.module(name, net)
 
     def penalty(self, name: str, cost: Array, in_guide: bool = False) -> None:
-        unit = dist.Unit(cost if in_guide else -cost, has_rsample=True)
-        pyro.sample(name, unit, obs=unit.sample(), infer=dict(PENALTY))
+        _factor(name, cost if in_guide else -cost, PENALTY)
+
+    def divergence(self, name: str, kl: Array) -> None:
+        _factor(name, -kl, DIVERGENCE)
+
+    def record(self, name: str, value: Array) -> None:
+        pyro.deterministic(RECORD + name, value.detach())
 
     def mask(self, mask: Array) -> Any:
         return pyro.poutine.mask(mask=mask)
@@ -74,6 +82,9 @@ class PyroBackend:
     def uniform(self, like: Array) -> Array:
         return torch.rand_like(like)
 
+    def normal(self, like: Array) -> Array:
+        return torch.randn_like(like)
+
     def concrete(self, array: Array) -> np.ndarray:
         return self.to_numpy(torch.as_tensor(array))
 
@@ -90,6 +101,11 @@ class PyroBackend:
 
     def sketch(self, fn: Callable[..., Any], device: Any, *arrays: Any) -> Any:
         return transforms.compile(fn, device)(0, *arrays)
+
+
+def _factor(name: str, log_factor: Array, infer: dict[str, bool]) -> None:
+    unit = dist.Unit(log_factor, has_rsample=True)
+    pyro.sample(name, unit, obs=unit.sample(), infer=dict(infer))
 
 
 def backend() -> Backend:

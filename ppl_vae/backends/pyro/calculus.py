@@ -80,9 +80,6 @@ class PyroCalculus:
             found = torch.autograd.grad(value, leaves, materialize_grads=True)
         return tree_unflatten(list(found), structure), tree_map(Tensor.detach, others)
 
-    def normal(self, like: Tensor) -> Tensor:
-        return torch.randn_like(like)
-
     def draw(self, distribution: Any) -> Tensor:
         with OutOfPlaceNoise():
             return distribution.rsample() if distribution.has_rsample else distribution.sample()

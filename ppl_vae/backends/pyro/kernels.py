@@ -1,9 +1,12 @@
-"""Network arithmetic in torch; see `protocol.Kernels`."""
+"""Network arithmetic in torch; see `kernels.Kernels`."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ppl_vae.backends.pyro import lookup
+
+pick = lookup.pick
 ACTIVATIONS = {
     "relu": functional.relu,
     "sigmoid": torch.sigmoid,
@@ -18,12 +21,35 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
+    return _convolved(x, weight.permute(0, 3, 1, 2), bias, stride, 1)
+
+
+def _convolved(x: Tensor, weight: Tensor, bias: Tensor, stride: int, groups: int) -> Tensor:
     images = x.reshape(-1, *x.shape[-3:]).permute(0, 3, 1, 2)
-    padding = (weight.shape[1] // 2, weight.shape[2] // 2)
-    out = functional.conv2d(images, weight.permute(0, 3, 1, 2), bias, stride, padding)
-    out = out.permute(0, 2, 3, 1)
+    padding = (weight.shape[2] // 2, weight.shape[3] // 2)
+    out = functional.conv2d(images, weight, bias, stride, padding, 1, groups).permute(0, 2, 3, 1)
     return out.reshape(*x.shape[:-3], *out.shape[1:])
 
 
 def activation(name: str, x: Tensor) -> Tensor:
     return ACTIVATIONS[name](x)
+
+
+def depthwise(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return _convolved(x, weight[:, None], bias, 1, len(weight))
+
+
+def layer_norm(x: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
+    return functional.layer_norm(x, gain.shape, gain, bias)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    return functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
+
+
+def embed(table: Tensor, index: Tensor) -> Tensor:
+    return functional.embedding(index.long(), table)
+
+
+def log_softmax(x: Tensor) -> Tensor:
+    return functional.log_softmax(x, -1)

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyro
 import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import effectful
 from torch import Tensor
 from torch.distributions import constraints, transform_to
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 
 from ppl_vae.backends.protocol import Origin
 from ppl_vae.errors import ProgramError
@@ -55,6 +56,15 @@ def _asked_to_update_module() -> bool:
     return bool(frame and frame.f_locals["update_module_params"])
 
 
+@effectful(type="state")
+def _state(init: dict[str, np.ndarray]) -> dict[str, Tensor]:
+    return {key: torch.tensor(x) for key, x in init.items()}
+
+
+def state(name: str, init: dict[str, np.ndarray]) -> dict[str, Tensor]:
+    return _state(init, name=name)
+
+
 class Params:
     """A module's tensors are used in place. Others are copies, unless a script keeps them."""
 
@@ -62,6 +72,7 @@ class Params:
         self.origin = origin
         self.by_name: dict[str, Param] = {}
         self.pending: dict[str, Any] = {}
+        self.states: dict[str, Module] = {}
         self.used: dict[str, None] = {}
         # The user may clear Pyro's store, or train something else in it, before the first run.
         store = pyro.get_param_store()
@@ -144,6 +155,14 @@ class _Answer(Messenger):
     def __init__(self, params: Params, outer: dict[str, Any]) -> None:
         super().__init__()
         self.params, self.outer = params, outer
+
+    def _pyro_state(self, msg: dict[str, Any]) -> None:
+        states = self.params.states
+        if msg["name"] in states:
+            msg["value"] = states[msg["name"]]._buffers
+        else:  # this run gets a copy of its own, and leaves the start as it is
+            states[msg["name"]] = Module()
+            states[msg["name"]]._buffers.update(msg["fn"](*msg["args"]))
 
     def _pyro_param(self, msg: dict[str, Any]) -> None:
         site, init = msg["args"][0], (*msg["args"], None)[1]

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ppl_vae.backends.protocol import Arrays, Intervention
-from ppl_vae.backends.pyro import bernoulli
+from ppl_vae.backends.pyro import bernoulli, kernels
 from ppl_vae.backends.site import Kind, Plate, Site, base_of, require_shape, scored, unwrap
 from ppl_vae.errors import ProgramError
 
@@ -128,7 +128,7 @@ def rescore(site: Site, value: Tensor) -> Site:
             return bernoulli.log_prob(base.logits, x)
         if isinstance(base, torch.distributions.Categorical):  # a bad index would kill a GPU
             inside = x.clamp(0, base.logits.shape[-1] - 1)
-            return torch.where(inside == x, base.log_prob(inside), -torch.inf)
+            return torch.where(inside == x, kernels.pick(base.logits, inside), -torch.inf)
         return base.log_prob(x)
 
     def feasible(x: Tensor) -> Tensor:

@@ -90,7 +90,9 @@ class PyroStore:
 
     def name_buffers(self) -> None:
         names = {id(param.tensor): name for name, param in self.sites.by_name.items()}
-        self.slots, self.unregistered = {}, {}
+        states = self.sites.states.items()
+        self.slots = {f"{site}/{key}": (x, key) for site, x in states for key in x._buffers}
+        self.unregistered = {}
         for module, prefix in modules.prefixes(self.modules, names).items():
             for key, buffer in module.named_buffers(recurse=False):
                 if not torch.nn.parameter.is_lazy(buffer):
@@ -242,7 +244,7 @@ class PyroStore:
             raise ValueError("torch finds no GPU. Install a CUDA build, or pass device='cpu'.")
         target = torch.empty(0, device=device).device
         if target != self.device:
-            for module in self.modules:
+            for module in (*self.modules, *self.sites.states.values()):
                 module.to(target)
             for param in self.sites.by_name.values():
                 param.tensor.data, param.tensor.grad = param.tensor.data.to(target), None
