@@ -1,8 +1,23 @@
 """The families. Each is a model and a guide, written once for both back ends."""
 
+from ppl_vae.models.autoregressive import Autoregressive
 from ppl_vae.models.categorical import CategoricalVAE
+from ppl_vae.models.chain import Chain
+from ppl_vae.models.diffusion import Diffusion
 from ppl_vae.models.gaussian import GaussianVAE
 from ppl_vae.models.helmholtz import HelmholtzMachine
+from ppl_vae.models.hierarchical import HierarchicalVAE
+from ppl_vae.models.nvae import NVAE
 from ppl_vae.models.semi_supervised import SemiSupervisedVAE
 
-__all__ = ["CategoricalVAE", "GaussianVAE", "HelmholtzMachine", "SemiSupervisedVAE"]
+__all__ = [
+    "NVAE",
+    "Autoregressive",
+    "CategoricalVAE",
+    "Chain",
+    "Diffusion",
+    "GaussianVAE",
+    "HelmholtzMachine",
+    "HierarchicalVAE",
+    "SemiSupervisedVAE",
+]

@@ -1,5 +1,7 @@
 """What ppl_vae raises. Every message names the cause and the remedy."""
 
+import math
+import numbers
 from collections.abc import Iterable
 
 
@@ -31,3 +33,16 @@ def require_choice(name: str, value: object, choices: Iterable[object]) -> None:
     options = list(choices)
     if value not in options:
         raise ValueError(f"{name} must be one of {options}, not {value!r}.")
+
+
+def require_number(
+    name: str, value: object, least: float = 0, above: float = -math.inf, below: float = math.inf
+) -> float:
+    """Return `value` as a float, if it is at least `least` and lies between the other two."""
+    if not (
+        isinstance(value, numbers.Real) and above < float(value) < below and float(value) >= least
+    ):
+        start = f"above {above}" if above >= least else f"of at least {least}"
+        end = f" and below {below}" if below < math.inf else ""
+        raise ValueError(f"{name} must be a finite number {start}{end}, not {value!r}.")
+    return float(value)

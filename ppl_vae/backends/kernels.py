@@ -29,6 +29,12 @@ class Kernels(Protocol):
     def pick(self, table: Array, index: Array) -> Array:
         """table[..., index] for each leading position, for indices in range."""
 
+    def sum_by(self, index: Array, rows: Array, count: int) -> Array:
+        """For each k below `count`, the sum of the rows whose index is k."""
+
+    def written(self, cache: Array, position: Array, new: Array) -> Array:
+        """The cache with `new` at one position of its last axis but one; it may be overwritten."""
+
     def log_softmax(self, x: Array) -> Array:
         """Over the last axis."""
 

@@ -1,12 +1,17 @@
 """The ELBO and the importance-sampled log evidence of each example."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from ppl_vae.backends import Arrays, Batch
+from ppl_vae.backends.site import sum_last
 from ppl_vae.core.admitted import Admitted
+from ppl_vae.core.programs import Programs
+from ppl_vae.core.sampling import over_rows
+from ppl_vae.core.table import sum_to_plate, total
 from ppl_vae.diagnostics import weights
 from ppl_vae.errors import require_count
 from ppl_vae.vae import VAE
@@ -31,23 +36,30 @@ class Score:
     """The Monte Carlo standard error of `elbo`; NaN for one draw."""
     ess: np.ndarray
     """(sum w)^2 / sum w^2, the effective number of draws"""
-    dimensions: int
+    dimensions: int | np.ndarray
+    """The observed values of an example; one count for each, where some are masked."""
     draws: int
     method: str
     """Where `log_evidence` comes from."""
     notes: tuple[str, ...] = ()
+    kl: dict[str, np.ndarray] = field(default_factory=dict)
+    """mean(ln P_enc - ln P_gen) of each latent site"""
 
     @property
     def bits_per_dim(self) -> np.ndarray:
         """-log_evidence / (dimensions ln 2); lower is better."""
-        return -self.log_evidence / (self.dimensions * math.log(2))
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return -self.log_evidence / (self.dimensions * math.log(2))
 
     def __repr__(self) -> str:
+        bits = -self.log_evidence.mean() / (np.mean(self.dimensions) * math.log(2))
+        error = math.sqrt(np.sum(self.elbo_error**2)) / len(self.elbo)
+        remark = f", Monte Carlo error {error:.2f}" if error >= 0.005 else ""
         lines = [
             f"{len(self.elbo)} examples, mean ± standard error",
-            f"  ELBO         {mean_and_error(self.elbo)} nats",
+            f"  ELBO         {mean_and_error(self.elbo)} nats{remark}",
             f"  log evidence {mean_and_error(self.log_evidence)} nats, {self.method}",
-            f"  bits per dim {self.bits_per_dim.mean():11.4f}",
+            f"  bits per dim {bits:11.4f}",
         ]
         return "\n".join([*lines, *self.notes])
 
@@ -55,12 +67,15 @@ class Score:
 class Moments:
     """Running sums over draws for each example, so that no draw needs to be kept."""
 
-    def __init__(self, examples: int) -> None:
+    def __init__(self, data: Admitted) -> None:
+        examples, self.sites = len(data), weights.kl_sites(data.layout)
+        self.kl_sums = np.zeros((len(self.sites), examples))
         self.count, self.mean, self.squares = (np.zeros(examples) for _ in range(3))
         self.log_sum, self.log_sum_squares = (np.full(examples, -np.inf) for _ in range(2))
 
     def add(self, rows: slice, block: np.ndarray) -> None:
-        terms, log_weights = block
+        terms, log_weights = block[:2]
+        self.kl_sums[:, rows] += block[2:].sum(axis=1)
         before, added = self.count[rows].copy(), len(terms)
         self.count[rows] += added
         share = added / self.count[rows]
@@ -81,7 +96,8 @@ class Moments:
         log_evidence = self.log_sum - math.log(draws)
         method = f"a lower estimate by importance sampling with {draws} draws"
         if data.role == "bound" and bound:
-            log_evidence, method = self.mean, f"a lower bound: {bound.label}"
+            quality = "exact" if vae.exact_encoder else "a lower bound"
+            log_evidence, method = self.mean, f"{quality}: {bound.label}"
         elif vae.exact_encoder or not data.layout.latents(local=True):
             method = "exact, as the encoder is"
         elif weights.all_summed(data.layout):
@@ -91,10 +107,30 @@ class Moments:
         with np.errstate(invalid="ignore", divide="ignore"):
             error = np.sqrt(self.squares / (draws - 1) / draws)
             ess = np.exp(2 * self.log_sum - self.log_sum_squares)
-        observed = sum(math.prod(site.shape) for site in data.layout.observed.values())
-        dimensions = observed // data.layout.rows or data.columns[0][0].size
+        if weights.nothing_drawn(vae, data):
+            error = np.zeros(len(error))
+        kl = dict(zip(self.sites, self.kl_sums / draws, strict=True))
         notes = (_UNTRAINED,) if data.runtime.store.untouched and type(vae) is VAE else ()
-        return Score(self.mean, log_evidence, error, ess, dimensions, draws, method, notes)
+        return Score(
+            self.mean, log_evidence, error, ess, dimensions(data), draws, method, notes, kl
+        )
+
+
+def _unmasked(programs: Programs, batch: Batch, _: object) -> Arrays:
+    xp, counts = programs.ppl.xp, []
+    for site in programs.run(batch).model.of_kind("observed").values():
+        if site.plate(programs.plate) and not site.training_only:
+            units = xp.ones_like(site.unit_log_density) * (1 if site.mask is None else site.mask)
+            count = sum_last(xp, units, site.unit_dims) * math.prod(site.base.event_shape)
+            counts.append(sum_to_plate(xp, site, count[None], programs.plate)[0])
+    return {"count": total(counts)}
+
+
+def dimensions(data: Admitted) -> int | np.ndarray:
+    sites = data.layout.observed.values()
+    if any(site.mask is not None for site in sites):
+        return over_rows(data, _unmasked, (), {}, 0)["count"].round().astype(int)
+    return sum(math.prod(s.shape) for s in sites) // data.layout.rows or data.columns[0][0].size
 
 
 _UNTRAINED = "The weights are at their initial values. For trained ones, pass params= to pv.VAE."
@@ -106,12 +142,13 @@ def evaluate(
     """Score each example from `draws` draws of the encoder, in evaluation mode.
 
     Working memory grows with neither the data nor the draws. Training weights, such as `scale`
-    handlers and subsampling, and training-only sites are left out.
+    handlers and subsampling, and training-only sites are left out. Where nothing is random, one
+    draw is taken.
     """
     draws, seed = require_count("draws", draws), require_count("seed", seed, least=0)
     admitted = weights.admit_for_scoring(vae, data, "evaluate", "bound")
     weights.require_density(admitted.layout, "evaluate")
-    moments = Moments(len(admitted))
+    moments, draws = Moments(admitted), 1 if weights.nothing_drawn(vae, admitted) else draws
     for rows, block in weights.blocks(admitted, draws, seed, progress):
         moments.add(rows, block)
     return moments.score(vae, admitted)

@@ -44,10 +44,10 @@ class Gap:
 
 
 def weigh(vae: VAE, subject: Subject, draws: int, seed: int) -> Weights:
-    moments, held, parts = Moments(len(subject)), [], []
+    moments, held, parts = Moments(subject.data), [], []
     for rows, block in weights.blocks(subject.data, draws, seed, subject.progress):
         moments.add(rows, block)
-        held.append(block)
+        held.append(block[:2])
         if moments.count[rows.start] == draws:
             terms, log_weights = np.concatenate(held, axis=1)
             held.clear()

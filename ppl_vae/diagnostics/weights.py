@@ -55,6 +55,14 @@ def all_summed(layout: Layout) -> bool:
     return names <= {mark.name for mark in layout.marked}
 
 
+def nothing_drawn(vae: VAE, data: Admitted) -> bool:
+    """Whether every run gives the same log weight. A family's bound may draw noise of its own."""
+    if data.role == "bound" and not vae.exact_encoder:
+        return False
+    latents = data.layout.run.guide.of_kind("latent").values()
+    return all(site.enumerated or site.point_mass for site in latents)
+
+
 def require_density(layout: Layout, routine: str) -> None:
     for name in deterministic_latents(layout):
         prior = layout.run.model.sites[name]
@@ -65,17 +73,25 @@ def require_density(layout: Layout, routine: str) -> None:
             )
 
 
+def kl_sites(layout: Layout) -> list[str]:
+    sites = layout.run.model.scored.items()
+    return [n for n, s in sites if s.in_kl and layout.is_local(s) and not s.training_only]
+
+
 def _log_weights(programs: Programs, particles: int, batch: Batch) -> Array:
     table = tabulate(programs, batch, particles)
-    return programs.ppl.xp.stack([table.log_weights, table.log_importance])
+    model, guide = table.terms(table.model), table.terms(table.guide)
+    kl = [guide.get(name, 0) - model[name] for name in model if table.model[name].in_kl]
+    return programs.ppl.xp.stack([table.log_weights, table.log_importance, *kl])
 
 
 def blocks(
     data: Admitted, draws: int, seed: int, progress: bool
 ) -> Iterator[tuple[slice, np.ndarray]]:
-    """Yield rows and a float64 block of shape (2, some draws, those rows), until all are drawn.
+    """Yield rows and a float64 block of shape (terms, some draws, those rows), until all are drawn.
 
-    It holds the ELBO's terms and the log importance weights, which differ if sites are enumerated.
+    It holds the ELBO's terms and the log importance weights, which differ if sites are enumerated,
+    and then the KL term of each of `kl_sites`.
     """
     on_cpu = data.runtime.ppl.describe(data.runtime.store.device) == "cpu"
     room = VALUES_A_BLOCK["cpu" if on_cpu else "gpu"] // data.layout.values_per_example
@@ -93,7 +109,7 @@ def blocks(
             for done in range(0, draws, particles):
                 block = call(derive_seed(seed, rows.start, done), batch)
                 block = block[:, : draws - done, : rows.stop - rows.start].astype(np.float64)
-                _require_defined(block, rows)
+                _require_defined(block[:2], rows)
                 yield rows, block
             bar.update(rows.stop - rows.start)
 

@@ -10,7 +10,7 @@ from ppl_vae.backends import Array, Backend
 from ppl_vae.backends.density import Density
 from ppl_vae.errors import require_count
 from ppl_vae.likelihoods.base import Likelihood
-from ppl_vae.nets.heads import bounded
+from ppl_vae.nets.heads import bounded, clipped
 
 WHITE = 255
 MIDDLE = WHITE / 2
@@ -88,7 +88,8 @@ class DiscretizedLogistic(Density):
 
         def drawn(_: int | None, loc: Array, log_scale: Array) -> Array:
             u = uniform(1)
-            return xp.round(_in_range(xp, loc + xp.exp(log_scale) * (xp.log(u) - xp.log1p(-u))))
+            value = loc + xp.exp(log_scale) * (xp.log(u) - xp.log1p(-u))
+            return xp.round(clipped(xp, value, 0, WHITE))
 
         gumbel = self.log_weights - xp.log(-xp.log(uniform(components)))
         chosen = xp.argmax(gumbel, axis=-1)
@@ -108,10 +109,6 @@ class DiscretizedLogistic(Density):
         weights = xp.exp(self.log_weights)
         weights = weights[..., None, :] if self.event_shape else weights
         return xp.sum(weights * self.by_channel(clipped_mean), axis=-1)
-
-
-def _in_range(xp: Any, x: Array) -> Array:
-    return xp.where(x < 0, 0.0, xp.where(x > WHITE, float(WHITE), x))
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Networks written once for both back ends."""
 
 from ppl_vae.nets.conv import ConvDecoder, ConvEncoder
-from ppl_vae.nets.layers import Conv, Layer, Linear
+from ppl_vae.nets.layers import Conv, Embedding, Layer, Linear, Norm
 from ppl_vae.nets.mlp import MLP
 
-__all__ = ["MLP", "Conv", "ConvDecoder", "ConvEncoder", "Layer", "Linear"]
+__all__ = ["MLP", "Conv", "ConvDecoder", "ConvEncoder", "Embedding", "Layer", "Linear", "Norm"]

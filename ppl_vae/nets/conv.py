@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,13 @@ def image_shape(shape: tuple[int, ...]) -> tuple[int, int, int]:
 
 def _halved(side: int, times: int) -> int:
     return -(-side // 2**times)
+
+
+def unfolded(xp: Any, x: Array, patch: tuple[int, int]) -> Array:
+    """Images whose positions each hold a patch's values, as images of those patches."""
+    rows, height, width, _ = x.shape
+    x = xp.permute_dims(x.reshape(rows, height, width, *patch, -1), (0, 1, 3, 2, 4, 5))
+    return x.reshape(rows, patch[0] * height, patch[1] * width, -1)
 
 
 class ConvEncoder(Layer):
@@ -76,9 +84,5 @@ class ConvDecoder(Layer):
     def __call__(self, z: Array) -> Array:
         x = self.stem(z).reshape(-1, *self.grid)
         for conv in self.convs:
-            x = conv(self.ppl.nn.activation(self.activation, x))
-            rows, height, width, _ = x.shape
-            x = x.reshape(rows, height, width, 2, 2, -1)
-            x = self.ppl.xp.permute_dims(x, (0, 1, 3, 2, 4, 5))
-            x = x.reshape(rows, 2 * height, 2 * width, -1)
+            x = unfolded(self.ppl.xp, conv(self.ppl.nn.activation(self.activation, x)), (2, 2))
         return x[:, : self.shape[0], : self.shape[1]].reshape(*z.shape[:-1], *self.shape)

@@ -23,6 +23,9 @@ class Layer:
         bound.ppl = ppl
         return bound
 
+    def silu(self, x: Array) -> Array:
+        return self.ppl.nn.activation("silu", x)
+
 
 def _bind(ppl: Backend, name: str, value: Any) -> Any:
     if isinstance(value, np.ndarray):
@@ -42,10 +45,12 @@ def _uniform(rng: np.random.Generator, shape: tuple[int, ...], fans: int) -> np.
 
 
 class Linear(Layer):
-    """x W + b"""
+    """x W + b; `gain` scales the initial W."""
 
-    def __init__(self, rng: np.random.Generator, inputs: int, outputs: int) -> None:
-        self.weight = _uniform(rng, (inputs, outputs), inputs + outputs)
+    def __init__(
+        self, rng: np.random.Generator, inputs: int, outputs: int, gain: float = 1.0
+    ) -> None:
+        self.weight = gain * _uniform(rng, (inputs, outputs), inputs + outputs)
         self.bias = np.zeros(outputs, np.float32)
 
     def __call__(self, x: Array) -> Array:
@@ -53,14 +58,52 @@ class Linear(Layer):
 
 
 class Conv(Layer):
-    """A 3 x 3 convolution of channels-last images; each side becomes ceil(side / stride)."""
+    """A convolution of channels-last images; each side becomes ceil(side / stride)."""
 
     def __init__(
-        self, rng: np.random.Generator, inputs: int, outputs: int, stride: int = 1
+        self,
+        rng: np.random.Generator,
+        inputs: int,
+        outputs: int,
+        stride: int = 1,
+        window: tuple[int, int] = (3, 3),
+        gain: float = 1.0,
     ) -> None:
-        self.weight = _uniform(rng, (outputs, 3, 3, inputs), 9 * (inputs + outputs))
+        fans = math.prod(window) * (inputs + outputs)
+        self.weight = gain * _uniform(rng, (outputs, *window, inputs), fans)
         self.bias = np.zeros(outputs, np.float32)
         self.stride = stride
 
     def __call__(self, x: Array) -> Array:
         return self.ppl.nn.conv(x, self.weight, self.bias, self.stride)
+
+
+class Depthwise(Layer):
+    """A convolution of each channel alone."""
+
+    def __init__(self, rng: np.random.Generator, channels: int, window: tuple[int, int]) -> None:
+        self.weight = _uniform(rng, (channels, *window), 2 * math.prod(window))
+        self.bias = np.zeros(channels, np.float32)
+
+    def __call__(self, x: Array) -> Array:
+        return self.ppl.nn.depthwise(x, self.weight, self.bias)
+
+
+class Norm(Layer):
+    """Layer normalization over the last axis (Ba, Kiros and Hinton 2016). It keeps no state."""
+
+    def __init__(self, width: int) -> None:
+        self.gain, self.bias = np.ones(width, np.float32), np.zeros(width, np.float32)
+
+    def __call__(self, x: Array) -> Array:
+        return self.ppl.nn.layer_norm(x, self.gain, self.bias)
+
+
+class Embedding(Layer):
+    """A learned vector for each index, which starts with standard deviation `scale`."""
+
+    def __init__(self, rng: np.random.Generator, count: int, width: int, scale: float) -> None:
+        self.table = scale * _uniform(rng, (count, width), 2)
+
+    def __call__(self, index: Array) -> Array:
+        return self.ppl.nn.embed(self.table, index)

@@ -13,6 +13,8 @@ from ppl_vae.core.table import Table, gradient_only, tabulate, total
 from ppl_vae.errors import require_count
 from ppl_vae.objectives.base import Context, Objective, require_counter
 
+SMALLEST_BALANCED_KL = 0.01
+
 
 @dataclass(frozen=True)
 class ELBO(Objective):
@@ -30,6 +32,8 @@ class ELBO(Objective):
             2016).
         closed_form_kl: use the closed-form KL at each site where it is exact.
         path_derivative: drop the zero-mean score term of the gradient (Roeder et al. 2017).
+        balance: during the warm-up, weigh each site's KL in proportion to its batch mean, so that
+            every level of a hierarchy stays in use (Vahdat et al. 2018).
     """
 
     particles: int = 1
@@ -38,12 +42,15 @@ class ELBO(Objective):
     free_bits: float = 0.0
     closed_form_kl: bool = False
     path_derivative: bool = False
+    balance: bool = False
 
     def __post_init__(self) -> None:
         require_count("particles", self.particles)
         require_count("warmup", self.warmup, least=0)
         if not (0 <= self.beta < float("inf") and 0 <= self.free_bits < float("inf")):
             raise ValueError("beta and free_bits must be finite and not negative.")
+        if self.balance and not self.warmup:
+            raise ValueError("balance= acts during the warm-up. Pass warmup= too.")
 
     @property
     def takes_shortcuts(self) -> bool:
@@ -72,13 +79,14 @@ class ELBO(Objective):
         beta: Any = self.beta
         if self.warmup and context.counter is not None:
             beta = beta * xp.clip(context.counter / self.warmup, 0.0, 1.0)
-        costs = []
+        costs, shares = [], self.shares(table, context) if self.balance else {}
         for name, site in (table.model | table.guide).items():
             if name in table.extras:
                 kl = table.extras[name]
                 if self.free_bits and name in table.model:
                     kl = self.floored(table, site, kl, context)
                 cost = sum_last(xp, kl, kl.ndim - site.log_density.ndim)
+                cost = shares[name] * cost if name in shares else cost
                 cost = cost if site.training_only else beta * cost
             else:
                 cost = -site.scale * site.log_density
@@ -91,6 +99,18 @@ class ELBO(Objective):
                 score = gradient_only(ppl, site.log_density)
                 loss = loss + xp.sum(score * ppl.stop_gradient(reward))
         return loss / self.particles, table
+
+    def shares(self, table: Table, context: Context) -> Arrays:
+        """For each local latent, its batch-mean KL over the mean of all; 1 after the warm-up."""
+        assert context.counter is not None
+        xp, sizes = table.xp, {}
+        for name, site in table.guide.items():
+            if site.kind == "latent" and name in table.model and table.is_local(site):
+                kl = table.ppl.stop_gradient(table.extras[name])
+                rows = table.per_example(site, sum_last(xp, kl, kl.ndim - site.log_density.ndim))
+                sizes[name] = xp.abs(xp.mean(rows)) + SMALLEST_BALANCED_KL
+        mean, warming = total(sizes.values()) / max(1, len(sizes)), context.counter < self.warmup
+        return {name: xp.where(warming, size / mean, 1.0) for name, size in sizes.items()}
 
     def divergences(self, ppl: Backend, run: Run) -> Arrays:
         """For each guide site, one particle's scaled ln q - ln p, by unit where the units match."""

@@ -57,5 +57,13 @@ def pick(table: Array, index: Array) -> Array:
     return jnp.take_along_axis(table, index[..., None], -1)[..., 0]
 
 
+def sum_by(index: Array, rows: Array, count: int) -> Array:
+    return jax.ops.segment_sum(rows, index, count)
+
+
+def written(cache: Array, position: Array, new: Array) -> Array:
+    return jax.lax.dynamic_update_slice_in_dim(cache, new, position, cache.ndim - 2)
+
+
 def log_softmax(x: Array) -> Array:
     return jax.nn.log_softmax(x)

@@ -20,13 +20,13 @@ def _library(net: Any) -> str | None:
     return next((name for base in bases for name in libraries if base.startswith(name)), None)
 
 
-def register(name: str, net: Any) -> Callable[[Any], Any]:
+def register(name: str, net: Any) -> Callable[..., Any]:
     """Register a network's weights, and return it as a function of a batch."""
     library = _library(net)
     if library == "flax.nnx":
         return nnx_module(name, net)
     if library == "flax.linen":
-        return lambda x: flax_module(name, net, x)(x)
+        return lambda *inputs: flax_module(name, net, *inputs)(*inputs)
     if library == "equinox":  # its layers take one example
         return jax.vmap(eqx_module(name, net))
     if isinstance(net, tuple) and len(net) == 2:

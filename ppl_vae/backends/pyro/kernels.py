@@ -51,5 +51,13 @@ def embed(table: Tensor, index: Tensor) -> Tensor:
     return functional.embedding(index.long(), table)
 
 
+def sum_by(index: Tensor, rows: Tensor, count: int) -> Tensor:
+    return rows.new_zeros(count, *rows.shape[1:]).index_add(0, index, rows)
+
+
+def written(cache: Tensor, position: Tensor, new: Tensor) -> Tensor:
+    return cache.index_copy_(-2, position[None], new)
+
+
 def log_softmax(x: Tensor) -> Tensor:
     return functional.log_softmax(x, -1)

@@ -1,0 +1,76 @@
+"""The hierarchical Gaussian VAE of Rezende, Mohamed and Wierstra (2014)."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from ppl_vae.backends import Array
+from ppl_vae.likelihoods import Likelihood, get_likelihood
+from ppl_vae.models.chain import Chain
+from ppl_vae.nets import MLP
+from ppl_vae.nets.heads import normal_head, standard_normal
+from ppl_vae.nets.pairs import Networks, read_sizes
+from ppl_vae.objectives import ELBO
+
+
+class HierarchicalVAE(Chain):
+    """A chain of diagonal Normals, with P_pri(zN) = N(0, I) and a bottom-up encoder.
+
+    Args:
+        latents: the lengths of z1, ..., zN.
+        step_hidden: the widths of each network between two latents.
+
+    The other arguments are GaussianVAE's, and shape the step between y and z1.
+    """
+
+    def __init__(
+        self,
+        shape: int | Sequence[int],
+        latents: int | Sequence[int] = (32, 16),
+        likelihood: str | Likelihood = "bernoulli",
+        *,
+        network: str = "mlp",
+        hidden: int | Sequence[int] | None = None,
+        step_hidden: int | Sequence[int] = (100, 100),
+        activation: str = "silu",
+        binarize: str | None = None,
+        backend: str = "pyro",
+        seed: int = 0,
+    ) -> None:
+        self.shape, self.latents = read_sizes("shape", shape), read_sizes("latents", latents)
+        if not self.latents:
+            raise ValueError("latents needs at least one length, such as (32, 16).")
+        networks = Networks(self.shape, network, hidden, activation, seed)
+        self.likelihood = get_likelihood(likelihood, self.shape)
+
+        def step(inputs: int, outputs: int) -> MLP:
+            widths = read_sizes("step_hidden", step_hidden)
+            return MLP(networks.rng, (inputs,), widths, (2 * outputs,), activation)
+
+        self.up = [networks.encoder(2 * self.latents[0])]
+        self.down = [networks.decoder(self.latents[0], self.likelihood.output_shape)]
+        for below, above in pairwise(self.latents):
+            self.up.append(step(below, above))
+            self.down.append(step(above, below))
+        example = np.zeros(self.shape, np.float32)
+        super().__init__(len(self.latents), backend, binarize=binarize, example=example, seed=seed)
+
+    def prior(self, like: Array) -> Any:
+        return standard_normal(self.ppl, self.latents[-1], like)
+
+    def encoder_step(self, level: int, below: Array, *given: Array) -> Any:
+        net = self.ppl.module(f"encoder.{level}", self.up[level - 1])
+        output = net(self.likelihood.features(below) if level == 1 else below)
+        return normal_head(self.ppl, output, self.latents[level - 1])
+
+    def decoder_step(self, level: int, above: Array, *given: Array) -> Any:
+        output = self.ppl.module(f"decoder.{level}", self.down[level])(above)
+        if level == 0:
+            return self.ppl.module("likelihood", self.likelihood)(output)
+        return normal_head(self.ppl, output, self.latents[level - 1])
+
+    def fit_defaults(self, steps: int, trained: int) -> dict[str, Any]:
+        """Without a warm-up, the upper levels collapse before they learn anything."""
+        return {} if trained else {"objective": ELBO(warmup=steps // 5)}

@@ -1,0 +1,79 @@
+"""Noise levels: z = signal x + noise eps, where signal^2 = 1 - noise^2 = sigmoid(log-SNR)."""
+
+from typing import NamedTuple
+
+import numpy as np
+from array_api_compat import device
+from scipy.special import expit
+
+from ppl_vae.backends import Array, Backend
+from ppl_vae.backends.site import pad_right
+from ppl_vae.errors import require_choice
+from ppl_vae.nets.heads import constant
+
+KNOTS = 1000
+WIDEST_LOG_SNR = 25.0
+DECODER_SHARE = 0.03
+"""How often the bound's estimate visits the decoder, whose term the network changes little."""
+
+
+def signal_and_noise(ppl: Backend, log_snr: Array, like: Array) -> tuple[Array, Array]:
+    """Both factors for each row, shaped to multiply `like`."""
+    log_snr = pad_right(log_snr, like.ndim - log_snr.ndim)
+    signal, noise = (ppl.xp.sqrt(ppl.nn.activation("sigmoid", x)) for x in (log_snr, -log_snr))
+    return signal, noise
+
+
+def knots(name: str, ends: tuple[float, float]) -> np.ndarray:
+    """The log-SNR at 1,000 evenly spaced times, falling. `ends` are those of "log_snr"."""
+    require_choice("schedule", name, ["log_snr", "linear", "cosine"])
+    if name == "log_snr":
+        if not (len(ends) == 2 and -WIDEST_LOG_SNR <= min(ends) < max(ends) <= WIDEST_LOG_SNR):
+            raise ValueError(f"log_snr takes two different numbers from -25 to 25, not {ends}.")
+        return np.linspace(max(ends), min(ends), KNOTS)
+    if name == "linear":  # Ho, Jain and Abbeel (2020)
+        betas = np.linspace(1e-4, 0.02, KNOTS)
+    else:  # Nichol and Dhariwal (2021)
+        kept = np.cos((np.linspace(0, 1, KNOTS + 1) + 0.008) / 1.008 * np.pi / 2) ** 2
+        betas = np.minimum(1 - kept[1:] / kept[:-1], 0.999)
+    return -np.log(np.expm1(-np.cumsum(np.log1p(-betas))))
+
+
+def spaced(log_snr: np.ndarray, count: int) -> np.ndarray:
+    """`count` levels at even times, between the same ends. A single one is the noisiest."""
+    last = len(log_snr) - 1
+    return np.interp(np.linspace(last, 0, count)[::-1], np.arange(last + 1), log_snr)
+
+
+class Draw(NamedTuple):
+    """One level for each row."""
+
+    log_snr: Array
+    kl_weight: Array
+    """Times |eps - predicted eps|^2 / 2, an unbiased estimate of all levels' KL."""
+    decoder_weight: Array
+    """1 / its probability at the first level, and otherwise 0."""
+
+
+def draw_levels(ppl: Backend, log_snr: np.ndarray, continuous: bool, even: bool, x: Array) -> Draw:
+    """Stratified over the rows of `x` (Kingma et al. 2021), `even`ly or by expected cost.
+
+    A step of h in log-SNR costs expm1(h) |eps - predicted eps|^2 / 2 at its noisy end, and in
+    continuous time h times the mean of that half square over the step.
+    """
+    xp, steps = ppl.xp, -np.diff(log_snr)
+    cost = steps * (0.1 + expit(log_snr[1:]))
+    shares = (
+        np.ones(len(log_snr)) if even or not cost.size else np.r_[DECODER_SHARE * cost.sum(), cost]
+    )
+    edges = np.cumsum(shares / shares.sum()).astype(np.float32)
+    chance = np.diff(np.r_[0, edges[:-1], 1.0])
+    weight = np.r_[0, steps if continuous else np.expm1(steps)] / chance
+    first = (np.arange(len(chance)) == 0) / chance
+    table = constant(ppl, np.stack([log_snr, np.r_[0, steps], weight, first], axis=1), x)
+
+    rows = xp.arange(x.shape[0], dtype=x.dtype, device=device(x))
+    times = (ppl.uniform(rows[:1]) + rows / x.shape[0]) % 1
+    index = xp.searchsorted(constant(ppl, np.r_[edges[:-1], 2], x), times, side="right")
+    at, step, *weights = xp.unstack(ppl.nn.embed(table, index), axis=1)
+    return Draw(at + step * ppl.uniform(at) if continuous else at, *weights)
