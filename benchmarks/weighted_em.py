@@ -1,7 +1,8 @@
 """A weighted EM step beside Pyro's ReweightedWakeSleep, with 10 particles and batch 256.
 
 784-200-200-50 with tanh. Pyro's sleep phase cannot take this guide, so the peer runs its wake
-phases alone, while ours also dreams. Uses the GPU if there is one.
+phases alone, which is the work of `wake=1`; at `wake=0.5` ours also dreams.
+Uses the GPU if there is one.
 """
 
 import argparse
@@ -56,13 +57,15 @@ def stock(steps):
             svi.step(data[rows])
 
 
-def ours(backend):
+def ours(backend, wake):
     vae = GaussianVAE(784, 50, hidden=(200, 200), activation="tanh", backend=backend)
     options = {"batch_size": 256, "lr": 1e-3, "progress": False}
-    return lambda steps: pv.fit(vae, images, pv.EMVAE(10, wake=0.5), steps=steps, **options)
+    return lambda steps: pv.fit(vae, images, pv.EMVAE(10, wake=wake), steps=steps, **options)
 
 
-runs = {"ReweightedWakeSleep": stock, "fit, Pyro": ours("pyro"), "fit, NumPyro": ours("numpyro")}
+runs = {"ReweightedWakeSleep": stock}
+for backend, wake in itertools.product(["pyro", "numpyro"], [1, 0.5]):
+    runs[f"{backend}, wake={wake}"] = ours(backend, wake)
 times = in_turns({name: per_step(run, args.steps) for name, run in runs.items()}, args.rounds)
 for name, time in times.items():
     print(f"{name:22} {time:7.2f} ms a step {times['ReweightedWakeSleep'] / time:6.2f}x")

@@ -134,7 +134,9 @@ def test_onednn_products_equal_the_plain_ones():
             x.view(4, 50, -1)
         )
         return (
-            mapped,
+            mapped.tanh(),
+            (x @ w.T / 9).tanh(),
+            (shared := x @ x.T).tanh() + shared,
             x @ w,
             torch.addmm(b, x, w.T),
             x.T @ x,
@@ -143,10 +145,11 @@ def test_onednn_products_equal_the_plain_ones():
         )
 
     inputs = [torch.randn(shape) for shape in ((200, 150), (150, 150), (150,))]
-    for ours, plain in zip(
-        graph.with_onednn(make_fx(fn)(*inputs))(*inputs), fn(*inputs), strict=True
-    ):
+    tuned = graph.with_onednn(make_fx(fn)(*inputs))
+    for ours, plain in zip(tuned(*inputs), fn(*inputs), strict=True):
         torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-3)
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        assert tuned.code.count("then = 'tanh'") == 1  # the mapped layer, with its bias
 
 
 def test_literals_are_converted_once_outside_the_graph():

@@ -22,12 +22,17 @@ class LogProb(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
         logits, x = ctx.saved_tensors
         by_x = gradient * logits if ctx.needs_input_grad[1] else None
-        return torch.sigmoid(logits).neg_().add_(x).mul_(gradient), by_x
+        return torch.sigmoid(logits).sub_(x).mul_(-_compact(gradient)), by_x
 
     @staticmethod
     def vmap(info: Any, axes: tuple[int | None, ...], *inputs: Tensor) -> tuple[Tensor, int]:
         pairs = zip(inputs, axes, strict=True)
         return log_prob(*(x[None] if axis is None else x.movedim(axis, 0) for x, axis in pairs)), 0
+
+
+def _compact(x: Tensor) -> Tensor:
+    """The gradient of a sum repeats each value; this keeps one."""
+    return x[tuple(slice(None) if stride else slice(1) for stride in x.stride())]
 
 
 def log_prob(logits: Tensor, x: Tensor) -> Tensor:

@@ -83,8 +83,10 @@ def fold_copies(module: GraphModule) -> GraphModule:
     return module
 
 
-def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(left, _dense(right).T, bias, "none", [], "")
+def onednn_product(
+    left: Tensor, right: Tensor, bias: Tensor | None = None, then: str = "none"
+) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left, _dense(right).T, bias, then, [], "")
 
 
 def _dense(matrix: Tensor) -> Tensor:
@@ -110,6 +112,9 @@ def with_onednn(module: GraphModule) -> GraphModule:
             if not bias:
                 _take_in_bias(node)
     graph.eliminate_dead_code(_must_stay)
+    for node in graph.find_nodes(op="call_function", target=onednn_product):
+        _take_in_tanh(node)
+    graph.eliminate_dead_code(_must_stay)
     return GraphModule(module, graph)
 
 
@@ -123,7 +128,19 @@ def _take_in_bias(product: Node) -> None:
     if add.target is not aten.add.Tensor or add.kwargs or len(others) != 1:
         return
     bias, value = others[0], others[0].meta["val"]
+    if bias.target in (aten.mul.Tensor, aten.mul.Scalar) and bias.args[1] == 1:  # addmm's beta
+        bias = bias.args[0]
     fits = value.shape == width == view.meta["val"].shape[-1:] and value.dtype == torch.float32
     if fits and bias.op == "placeholder" and value.is_contiguous():
         product.args = (*product.args, bias)
         add.replace_all_uses_with(view)
+
+
+def _take_in_tanh(product: Node) -> None:
+    """MKL's tanh takes ten times as long as oneDNN's on those CPUs."""
+    last = product
+    while len(last.users) == 1 and next(iter(last.users)).target in VIEWS:
+        last = next(iter(last.users))
+    if [user.target for user in last.users] == [aten.tanh.default]:
+        product.kwargs = {"then": "tanh"}
+        next(iter(last.users)).replace_all_uses_with(last)
