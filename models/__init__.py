@@ -9,9 +9,11 @@ from ppl_vae.models.helmholtz import HelmholtzMachine
 from ppl_vae.models.hierarchical import HierarchicalVAE
 from ppl_vae.models.nvae import NVAE
 from ppl_vae.models.semi_supervised import SemiSupervisedVAE
+from ppl_vae.models.vq import VQVAE
 
 __all__ = [
     "NVAE",
+    "VQVAE",
     "Autoregressive",
     "CategoricalVAE",
     "Chain",

@@ -10,7 +10,7 @@ from ppl_vae.backends import Array
 from ppl_vae.core.discrete import read_sequences
 from ppl_vae.core.runtime import derive_seed
 from ppl_vae.core.sampling import MOST_DRAWN_VALUES
-from ppl_vae.errors import require_count, require_number
+from ppl_vae.errors import ProgramError, require_count, require_number
 from ppl_vae.models.chain import MOST_UNROLLED_LEVELS, Chain, no_latents
 from ppl_vae.nets.tokens import BLANK, OneMoreToken, Predictor
 from ppl_vae.nets.transformer import Transformer
@@ -66,6 +66,22 @@ class Autoregressive(Chain):
                 "take one pass."
             )
         super().__init__(self.length, backend, example=np.zeros(length, np.int32), seed=seed)
+        if not isinstance(decoder, Transformer):
+            self.require_causal()
+
+    def require_causal(self) -> None:
+        """A decoder that sees ahead would give a plausible number that is no likelihood."""
+        tokens = np.random.default_rng(0).integers(self.vocab, size=(1, min(self.length, 8)))
+        later = np.arange(tokens.size) >= tokens.size // 2
+        first, second = self.apply(self._logits, np.r_[tokens, (tokens + later) % self.vocab])
+        if not np.allclose(*(x[: tokens.size // 2 + 1] for x in (first, second)), 1e-3, 1e-4):
+            raise ProgramError(
+                "The decoder is not causal: its logits at a position change with later tokens, or "
+                "from run to run. Mask its attention, and give its dropout an evaluation mode."
+            )
+
+    def _logits(self, tokens: Array) -> Array:
+        return self.predictor().logits(tokens)
 
     def predictor(self) -> Predictor:
         return Predictor(self.ppl, self.ppl.module("decoder", self.decoder), self.vocab, self.first)
@@ -138,8 +154,7 @@ class Autoregressive(Chain):
             raise ValueError(f"{rows} sequences hold more than 2^32 tokens. Draw them in parts.")
         tokens = np.full((rows, max(length, self.length)), BLANK, np.int64)
         tokens[:, :length] = known[np.arange(rows) % len(known)]
-        top_k = 0 if top_k is None else require_count("top_k", top_k)
-        complete = _Completion(self, require_number("temperature", temperature), top_k)
+        complete = Completion.checked(self, temperature, top_k)
         last = tokens.shape[1] - self.length
         for start in [*range(0, last, max(1, self.length // 2)), last]:
             window = tokens[:, start : start + self.length]
@@ -169,10 +184,17 @@ class Autoregressive(Chain):
 
 
 @dataclass(frozen=True)
-class _Completion:
-    vae: Autoregressive
+class Completion:
+    """A program that fills the blanks of its prompts, by a VAE's `predictor()`."""
+
+    vae: Any
     temperature: float
     top_k: int
+
+    @classmethod
+    def checked(cls, vae: Any, temperature: float, top_k: int | None) -> "Completion":
+        top_k = 0 if top_k is None else require_count("top_k", top_k)
+        return cls(vae, require_number("temperature", temperature), top_k)
 
     def __call__(self, prompt: Array) -> Array:
         return self.vae.predictor().complete(prompt, self.temperature, self.top_k)

@@ -81,6 +81,10 @@ class Diffusion(Chain):
             raise ValueError(f"The {schedule} schedule has its own ends. Leave log_snr= out.")
         ends = (self.signal.cleanest, NOISIEST) if log_snr is None else log_snr
         self.log_snr = schedules.spaced(schedules.knots(schedule, ends), count)
+        self.strata = {
+            even: schedules.Strata(self.log_snr, self.continuous, even)
+            for even in {False, self.simple}
+        }
         self.classes = None if classes is None else require_count("classes", classes)
         self.label_dropout = require_number("label_dropout", label_dropout, below=1)
         ours, self.footprint = make_denoiser(
@@ -131,7 +135,7 @@ class Diffusion(Chain):
     def one_level(self, y: Array, labels: Array | None = None, simple: bool = False) -> None:
         """The ELBO in expectation, from one random level a row, with its KL in closed form."""
         ppl, x = self.ppl, self.signal.of(y)
-        level = schedules.draw_levels(ppl, self.log_snr, self.continuous, simple, x)
+        level = self.strata[simple].draw(ppl, x)
         reverse, eps = self.reverse(x, labels), ppl.normal(x)
         signal, noise = schedules.signal_and_noise(ppl, level.log_snr, x)
         z = signal * x + noise * eps

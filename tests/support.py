@@ -177,3 +177,20 @@ def perturb(vae, size=0.3, seed=0):
     moved = {n: f32(x + size * rng.normal(size=x.shape)) for n, x in weights_of(vae).items()}
     vae.runtime.store.assign(moved)
     return vae
+
+
+def computed(ppl, fn, *arrays):
+    """`fn` of NumPy arrays, run on the back end with seeded noise."""
+    device = ppl.store((), "family").device
+    return ppl.to_numpy(ppl.compile(fn, device)(0, *(ppl.asarray(x, device) for x in arrays)))
+
+
+def in_role(vae, data, role, objective=None, seed=0):
+    """`value_and_gradient` of an objective on a family's shortcut."""
+
+    def loss(_, programs, batch):
+        programs = admitted.programs(programs.weights, programs.buffers, True)
+        return (objective or pv.ELBO()).loss_and_table(programs, batch, Context())[0]
+
+    admitted = vae.runtime.admit(data, role)
+    return value_and_gradient(vae, data, loss, seed)

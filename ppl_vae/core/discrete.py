@@ -1,5 +1,6 @@
 """Reading users' tokens and class labels."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -61,3 +62,15 @@ def read_labels(labels: Any, classes: int) -> np.ndarray:
             f"it is unknown. The labels {found}."
         )
     return labels.astype(np.int64)
+
+
+def read_codes(tokens: Any, codes: int, shape: tuple[int, ...]) -> np.ndarray:
+    """Tokens of shape (rows, *shape), or with each row flat, as (rows, positions)."""
+    tokens, positions = to_host(tokens, "The tokens"), math.prod(shape)
+    single = [()] if positions == 1 else []
+    if tokens.shape[1:] not in [shape, (positions,), *single] or not len(tokens):
+        raise DataError(f"Pass tokens of shape {('rows', *shape)}, not {tokens.shape}.")
+    wrong = tokens[~((tokens >= 0) & (tokens < codes) & (tokens % 1 == 0))]
+    if wrong.size:
+        raise DataError(f"The tokens hold {wrong[0]}. Pass whole numbers from 0 to {codes - 1}.")
+    return tokens.reshape(-1, positions).astype(np.int64)

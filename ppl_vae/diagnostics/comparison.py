@@ -49,7 +49,8 @@ class Comparison:
 
     def _columns(self) -> list[str]:
         reports = self.reports.values()
-        return [key for key in COLUMNS if all(getattr(r, key) is not None for r in reports)]
+        known = [key for key in COLUMNS if all(getattr(r, key) is not None for r in reports)]
+        return [key for key in known if key != "gap" or all(r.method != "bound" for r in reports)]
 
     def __repr__(self) -> str:
         columns, best = self._columns(), self.reports[self.best]
@@ -113,6 +114,7 @@ def _identity(candidate: VAE | Report, data: Any, seed: int) -> tuple[str, set[b
         return candidate.fingerprint, {name in candidate.discrete for name in candidate.observed}
     if data is None and isinstance(candidate, VAE):
         raise ValueError("compare needs data= to diagnose a VAE on. Reports need none.")
-    admitted = weights.admit_for_scoring(candidate, data, "compare", "full", whole=True)
+    role = weights.role_of(candidate)
+    admitted = weights.admit_for_scoring(candidate, data, "compare", role, whole=True)
     kinds = {site.discrete for site in admitted.layout.observed.values()}
     return fingerprint(Subject.of(admitted, seed, False).data), kinds

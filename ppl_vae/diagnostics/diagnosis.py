@@ -15,6 +15,7 @@ from ppl_vae.diagnostics import gap, pareto, reference, survey, weights
 from ppl_vae.diagnostics.annealing import Annealing, two_sided
 from ppl_vae.diagnostics.calibration import MOST_SIMULATIONS, calibrate
 from ppl_vae.diagnostics.collapse import measure_collapse
+from ppl_vae.diagnostics.evidence import Score
 from ppl_vae.diagnostics.refinement import refine
 from ppl_vae.diagnostics.report import Report
 from ppl_vae.diagnostics.simulation import predict, simulate
@@ -82,19 +83,23 @@ def diagnose(
     simulations = _within("simulations", simulations, BOUNDED_EXAMPLES, MOST_SIMULATIONS)
     seed = require_count("seed", seed, least=0)
 
-    admitted = weights.admit_for_scoring(vae, data, "diagnose", "full", whole=True)
+    admitted = weights.admit_for_scoring(vae, data, "diagnose", weights.role_of(vae), whole=True)
     if annealing.chains * len(admitted) > weights.MOST_HELD_VALUES:
         raise ValueError(f"{chains} chains for {len(admitted)} examples exceed 2^27. Take fewer.")
     subject = Subject.of(admitted, seed, progress)
     skipped: dict[str, str] = {}
     route = gap.choose(vae, subject, method, skipped)
-    found = gap.weigh(vae, subject, draws, seed)
+    abridged = admitted.role == "bound"
+    if abridged or route == "bound":
+        found = gap.unweighed(vae, subject, seed)
+    else:
+        found = gap.weigh(vae, subject, draws, seed)
     measured, listed = gap.measure(vae, subject, route, annealing, found), route == "listed"
     if route != "annealed" and checks is None:
         wanted.discard("bounds")
-    if route == "declared":
-        wanted &= {"predictive"}
-    kept, observed = _encoder_draws(subject)
+    if route in ("declared", "bound"):
+        wanted &= set() if abridged else {"predictive"}
+    kept, observed = _no_draws(subject, found.score) if abridged else _encoder_draws(subject)
 
     def attempt(check: str, run: Callable[[], Any]) -> Any:
         try:
@@ -147,6 +152,13 @@ def _within(name: str, value: object, least: int, most: int) -> int:
     if count > most:
         raise ValueError(f"{name} must be at most {most}, not {count}.")
     return count
+
+
+def _no_draws(subject: Subject, score: Score) -> tuple[survey.Draws, dict[str, np.ndarray]]:
+    """A family's bound has no latents. Its mean reconstruction term counts as one draw."""
+    likelihood = sum(score.kl.values(), score.elbo)[None]
+    observed = dict(zip(subject.data.layout.observed, subject.data.columns, strict=False))
+    return survey.Draws({}, {}, {}, likelihood), observed
 
 
 def _encoder_draws(subject: Subject) -> tuple[survey.Draws, dict[str, np.ndarray]]:

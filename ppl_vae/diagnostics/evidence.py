@@ -148,7 +148,11 @@ def evaluate(
     draws, seed = require_count("draws", draws), require_count("seed", seed, least=0)
     admitted = weights.admit_for_scoring(vae, data, "evaluate", "bound")
     weights.require_density(admitted.layout, "evaluate")
-    moments, draws = Moments(admitted), 1 if weights.nothing_drawn(vae, admitted) else draws
-    for rows, block in weights.blocks(admitted, draws, seed, progress):
+    return score_admitted(vae, admitted, draws, seed, progress)
+
+
+def score_admitted(vae: VAE, data: Admitted, draws: int, seed: int, progress: bool) -> Score:
+    moments, draws = Moments(data), 1 if weights.nothing_drawn(vae, data) else draws
+    for rows, block in weights.blocks(data, draws, seed, progress):
         moments.add(rows, block)
-    return moments.score(vae, admitted)
+    return moments.score(vae, data)

@@ -11,13 +11,14 @@ import numpy as np
 
 from ppl_vae.diagnostics import listing, pareto, weights
 from ppl_vae.diagnostics.annealing import Annealing, jackknife_error, log_mean_exp
-from ppl_vae.diagnostics.evidence import Moments, Score
+from ppl_vae.diagnostics.evidence import Moments, Score, score_admitted
 from ppl_vae.diagnostics.space import Space
 from ppl_vae.diagnostics.subject import Subject, Unavailable
 from ppl_vae.errors import ProgramError
 from ppl_vae.vae import VAE
 
-Route = Literal["declared", "listed", "enumerated", "annealed", "importance"]
+Route = Literal["declared", "bound", "listed", "enumerated", "annealed", "importance"]
+DRAWS_OF_A_BOUND = 50
 CLEARLY = 4
 """Standard errors; more than is usual, as a few chains estimate their own error roughly."""
 
@@ -34,7 +35,7 @@ class Weights(NamedTuple):
 @dataclass(frozen=True)
 class Gap:
     method: str
-    """It is "exact", "annealed", "importance" or "declared"."""
+    """It is "exact", "annealed", "importance", "declared", or "bound" where none was measured."""
     label: str
     elbo: np.ndarray
     log_evidence: np.ndarray
@@ -83,6 +84,18 @@ def by_declaration(vae: VAE, score: Score) -> Gap:
     return Gap("declared", label, score.elbo, score.elbo, error, error, np.zeros(len(error)))
 
 
+def by_bound(score: Score) -> Gap:
+    error, unknown = score.elbo_error, np.full(len(score.elbo), np.nan)
+    return Gap("bound", score.method, score.elbo, score.elbo, error, error, unknown)
+
+
+def unweighed(vae: VAE, subject: Subject, seed: int) -> Weights:
+    """The score alone, where there are no importance weights to judge."""
+    score = score_admitted(vae, subject.data, DRAWS_OF_A_BOUND, seed, subject.progress)
+    unknown = np.full(len(subject), np.nan)
+    return Weights(score, unknown, unknown, np.full(len(subject), "undefined"))
+
+
 def by_listing(subject: Subject) -> Gap:
     states = listing.count_states(subject.kernels(Space))
     elbo, evidence = listing.elbo_and_evidence(subject)
@@ -127,6 +140,11 @@ def _why_not(attempt: Callable[[], object]) -> str | None:
 def choose(vae: VAE, subject: Subject, method: str, skipped: dict[str, str]) -> Route:
     """How to measure. A method that was asked for by name is never replaced by a weaker one."""
     layout = subject.data.layout
+    if subject.data.role == "bound" and not vae.exact_encoder:
+        if method != "auto":
+            raise ProgramError(f"method={method!r} needs the full programs. {vae.refusal}")
+        skipped["gap"] = f"it needs the full programs. {vae.refusal}".removesuffix(".")
+        return "bound"
     if vae.exact_encoder or not layout.run.guide.of_kind("latent"):
         return "declared"
     points = weights.deterministic_latents(layout)
@@ -139,6 +157,9 @@ def choose(vae: VAE, subject: Subject, method: str, skipped: dict[str, str]) -> 
             raise ProgramError(f"method='exact' does not apply, because {unlisted}. Leave it out.")
     if method != "annealed" and weights.all_summed(layout):
         return "enumerated"
+    if points and method == "auto" and all(layout.run.model.sites[n].discrete for n in points):
+        skipped["gap"] = f"the encoder is deterministic, and {unlisted}"
+        return "bound"
     for name in points:
         raise ProgramError(
             f"The guide gives {name!r} a single point, and importance sampling would then show a "
@@ -161,6 +182,8 @@ def choose(vae: VAE, subject: Subject, method: str, skipped: dict[str, str]) -> 
 def measure(vae: VAE, subject: Subject, route: Route, annealing: Annealing, found: Weights) -> Gap:
     if route == "declared":
         return by_declaration(vae, found.score)
+    if route == "bound":
+        return by_bound(found.score)
     if route == "listed":
         return by_listing(subject)
     if route == "enumerated":

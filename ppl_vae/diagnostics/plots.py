@@ -56,6 +56,15 @@ def gap_split(report: Report, figure: Any) -> None:
     ax.legend()
 
 
+def bound_terms(report: Report, figure: Any) -> None:
+    ax, kl = figure.subplots(), report.score.kl
+    terms = {"reconstruction": -sum(kl.values(), report.elbo)}
+    terms |= {f"KL of {name}": values for name, values in kl.items()}
+    ax.barh(list(terms), [values.mean() for values in terms.values()], color=BLUE)
+    ax.set_xlabel("mean nats; the sum is -ELBO")
+    ax.invert_yaxis()
+
+
 def pareto_k(report: Report, figure: Any) -> None:
     ax, k = figure.subplots(), report.pareto_k
     top = min(3.0, max(1.2, np.max(k[np.isfinite(k)], initial=0) + 0.1))
@@ -215,9 +224,15 @@ class Panel(NamedTuple):
 
 def panels(report: Report) -> list[Panel]:
     """The panels for which the report has something to show."""
-    measured = report.method != "declared"
+    measured = report.method not in ("declared", "bound")
     candidates: tuple[tuple[Any, ...], ...] = (
-        (True, "The gap", "How far the encoder is from each example's posterior.", gap_split),
+        (
+            report.method != "bound",
+            "The gap",
+            "How far the encoder is from each example's posterior.",
+            gap_split,
+        ),
+        (report.method == "bound", "The bound", "Where each example's nats go.", bound_terms),
         (
             measured and "undefined" not in report.tail,
             "Pareto k",

@@ -51,7 +51,7 @@ class Report:
 
     @property
     def method(self) -> str:
-        """It is "exact", "annealed", "importance", or "declared" by a family."""
+        """It is "exact", "annealed", "importance", "declared" by a family, or "bound": no gap."""
         return self.measured.method
 
     @property
@@ -65,7 +65,7 @@ class Report:
     @property
     def gap(self) -> np.ndarray:
         """KL(P_enc(z | y), P_gen(z | y)) = ln p(y) - ELBO; a sampled figure is a lower estimate."""
-        gap = self.log_evidence - self.elbo
+        gap = np.nan * self.elbo if self.method == "bound" else self.log_evidence - self.elbo
         # Only annealing, whose draws are not the ELBO's, can go below zero by more than rounding.
         return gap if self.method == "annealed" else np.maximum(gap, 0)
 

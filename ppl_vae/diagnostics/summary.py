@@ -35,6 +35,9 @@ def _mean(name: str, values: np.ndarray, remark: str = "") -> Row:
 def rows(report: Report) -> Iterator[Row]:
     yield _mean("ELBO", report.elbo)
     yield _mean("log evidence", report.log_evidence, report.measured.label)
+    if report.method == "bound":
+        yield from (_mean(f"  KL of {name}", kl) for name, kl in report.score.kl.items())
+        return
     remark = "KL(encoder, true posterior)"
     if report.gap_error.any() and np.isfinite(report.gap_error).all():
         remark += f"; Monte Carlo error {np.median(report.gap_error):.2f} an example"

@@ -29,6 +29,8 @@ def findings(report: Report) -> dict[str, str]:
         return {
             "declared": f"The gap is zero, unmeasured: the log evidence is {report.measured.label}."
         }
+    if report.method == "bound":
+        return {"unmeasured": "The gap is unknown: the log evidence is at least the ELBO."}
     faults = dict([*_gap(report), *_modes(report), *_calibration(report), *_collapse(report)])
     doubts = dict([*_understated(report), *_annealing(report), *_tails(report), *_chains(report)])
     if "missed_mode" in faults and report.gap.mean() < SMALL_GAP:

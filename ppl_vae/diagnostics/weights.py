@@ -41,6 +41,11 @@ def admit_for_scoring(
     return admitted
 
 
+def role_of(vae: object) -> str:
+    """A diagnosis takes a family's bound where the full programs are too deep, or add nothing."""
+    return "bound" if isinstance(vae, VAE) and (vae.refusal or vae.exact_encoder) else "full"
+
+
 def deterministic_latents(layout: Layout) -> list[str]:
     """The latents that the guide computes from the data, with no draw behind them."""
     guide = layout.run.guide.of_kind("latent")

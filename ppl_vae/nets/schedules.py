@@ -55,25 +55,30 @@ class Draw(NamedTuple):
     """1 / its probability at the first level, and otherwise 0."""
 
 
-def draw_levels(ppl: Backend, log_snr: np.ndarray, continuous: bool, even: bool, x: Array) -> Draw:
-    """Stratified over the rows of `x` (Kingma et al. 2021), `even`ly or by expected cost.
+class Strata:
+    """Draws levels `even`ly or by their expected cost, stratified over rows (Kingma et al. 2021).
 
     A step of h in log-SNR costs expm1(h) |eps - predicted eps|^2 / 2 at its noisy end, and in
     continuous time h times the mean of that half square over the step.
     """
-    xp, steps = ppl.xp, -np.diff(log_snr)
-    cost = steps * (0.1 + expit(log_snr[1:]))
-    shares = (
-        np.ones(len(log_snr)) if even or not cost.size else np.r_[DECODER_SHARE * cost.sum(), cost]
-    )
-    edges = np.cumsum(shares / shares.sum()).astype(np.float32)
-    chance = np.diff(np.r_[0, edges[:-1], 1.0])
-    weight = np.r_[0, steps if continuous else np.expm1(steps)] / chance
-    first = (np.arange(len(chance)) == 0) / chance
-    table = constant(ppl, np.stack([log_snr, np.r_[0, steps], weight, first], axis=1), x)
 
-    rows = xp.arange(x.shape[0], dtype=x.dtype, device=device(x))
-    times = (ppl.uniform(rows[:1]) + rows / x.shape[0]) % 1
-    index = xp.searchsorted(constant(ppl, np.r_[edges[:-1], 2], x), times, side="right")
-    at, step, *weights = xp.unstack(ppl.nn.embed(table, index), axis=1)
-    return Draw(at + step * ppl.uniform(at) if continuous else at, *weights)
+    def __init__(self, log_snr: np.ndarray, continuous: bool, even: bool) -> None:
+        steps = -np.diff(log_snr)
+        cost = steps * (0.1 + expit(log_snr[1:]))
+        shares = np.r_[DECODER_SHARE * cost.sum(), cost]
+        shares = np.ones(len(log_snr)) if even or not cost.size else shares
+        edges = np.cumsum(shares / shares.sum()).astype(np.float32)[:-1]
+        chance = np.diff(np.r_[0, edges.astype(float), 1])
+        weight = np.r_[0, steps if continuous else np.expm1(steps)] / chance
+        first, spans = (np.arange(len(chance)) == 0) / chance, np.r_[0, steps * continuous]
+        self.edges = np.r_[edges, np.float32(2)]
+        self.table = np.stack([log_snr, spans, weight, first], axis=1, dtype=np.float32)
+
+    def draw(self, ppl: Backend, like: Array) -> Draw:
+        xp, rows = ppl.xp, ppl.xp.arange(like.shape[0], dtype=like.dtype, device=device(like))
+        times = (ppl.uniform(rows[:1]) + rows / like.shape[0]) % 1
+        index = xp.searchsorted(constant(ppl, self.edges, like), times, side="right")
+        at, span, *weights = xp.unstack(
+            ppl.nn.embed(constant(ppl, self.table, like), index), axis=1
+        )
+        return Draw(at + span * ppl.uniform(at), *weights)

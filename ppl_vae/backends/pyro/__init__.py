@@ -62,7 +62,8 @@ class PyroBackend:
         _factor(name, -kl, DIVERGENCE)
 
     def record(self, name: str, value: Array) -> None:
-        pyro.deterministic(RECORD + name, value.detach())
+        value, infer = value.detach(), {"_deterministic": True, "is_auxiliary": True}
+        pyro.sample(RECORD + name, dist.Delta(value).mask(False), obs=value, infer=infer)
 
     def mask(self, mask: Array) -> Any:
         return pyro.poutine.mask(mask=mask)
