@@ -74,7 +74,8 @@ class Autoregressive(Chain):
         tokens = np.random.default_rng(0).integers(self.vocab, size=(1, min(self.length, 8)))
         later = np.arange(tokens.size) >= tokens.size // 2
         first, second = self.apply(self._logits, np.r_[tokens, (tokens + later) % self.vocab])
-        if not np.allclose(*(x[: tokens.size // 2 + 1] for x in (first, second)), 1e-3, 1e-4):
+        early = slice(tokens.size // 2 + 1)
+        if not np.allclose(first[early], second[early], rtol=1e-3, atol=1e-4):
             raise ProgramError(
                 "The decoder is not causal: its logits at a position change with later tokens, or "
                 "from run to run. Mask its attention, and give its dropout an evaluation mode."

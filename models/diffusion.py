@@ -1,5 +1,6 @@
 """Diffusion (Ho, Jain and Abbeel 2020; Kingma et al. 2021): a chain whose encoder adds noise."""
 
+import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -124,7 +125,7 @@ class Diffusion(Chain):
         below = self.signal.of(below) if level == 1 else below
         return self.normal(math.sqrt(shrink) * below, math.sqrt(added))
 
-    def decoder_step(self, level: int, above: Array, labels: Array | None = None) -> Any:  # type: ignore[override]
+    def decoder_step(self, level: int, above: Array, labels: Array | None = None) -> Any:
         reverse, at = self.reverse(above, labels), constant(self.ppl, self.log_snr[level], above)
         estimate = reverse.estimate(above, at, reverse.output(above, at))
         if level == 0:
@@ -192,16 +193,13 @@ class Diffusion(Chain):
     def with_levels(self, levels: int | None) -> "Diffusion":
         """Another chain between the same ends, with a copy of these weights."""
         args, kwargs = self._arguments
-        if len(args) > 1:
-            other = type(self)(args[0], levels, *args[2:], **kwargs)
-        else:
-            other = type(self)(*args, **kwargs | {"levels": levels})
+        arguments = inspect.signature(self.__init__).bind(*args, **kwargs).arguments  # type: ignore[misc]
+        arguments["levels"] = levels
+        other = type(self)(**arguments)
         other.set_params(self.params)
         return other
 
-    def generate(  # type: ignore[override]
-        self, n: int | None = None, *, label: Any = None, **options: Any
-    ) -> np.ndarray:
+    def generate(self, n: int | None = None, *, label: Any = None, **options: Any) -> np.ndarray:
         """Draw `n` examples. `label` is one class, or one for each; see `denoise` for the rest."""
         rows = np.size(label) if n is None else require_count("n", n)
         if rows * math.prod(self.shape) > MOST_DRAWN_VALUES:
@@ -278,12 +276,12 @@ class Diffusion(Chain):
             chain[f"z{number}"] = (scaled / math.sqrt(1 + variance)).astype(y.dtype)
         return dict(reversed(chain.items())) if level is None else chain[f"z{level}"]
 
-    def decode(self, z: Any, **options: Any) -> np.ndarray:  # type: ignore[override]
+    def decode(self, z: Any, **options: Any) -> np.ndarray:
         """`denoise` from the lowest level in a dictionary of latents."""
         level, value = self.lowest(z)
         return self.denoise(value, level, **options)
 
-    def reconstruct(  # type: ignore[override]
+    def reconstruct(
         self, y: Any, *, level: int = 1, mean: bool = False, seed: int | None = None, **options: Any
     ) -> np.ndarray:
         """Add noise up to `level`, and `denoise`."""

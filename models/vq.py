@@ -160,7 +160,7 @@ class VQVAE(VAE):
         learns = training and self.straight_through
         vectors, distances = quantizer.learn(h, codes) if learns else (None, None)
         with ppl.plate("data", y.shape[0]):
-            ppl.sample("codes", ppl.dist.Delta(1.0 * codes, event_dim=1))
+            ppl.sample("codes", ppl.dist.Delta(codes, event_dim=1))
             if learns:
                 ppl.sample("vectors", ppl.dist.Delta(vectors, event_dim=2).mask(False))
                 weight = self.commitment * math.prod(self.shape) / quantizer.size

@@ -1,6 +1,7 @@
 import functools
 import os
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -8,7 +9,10 @@ import ppl_vae as pv
 from ppl_vae.backends import get_backend
 
 # The programs are tiny, so compiling is most of jax's time.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+OLDER_EMITTERS = (
+    " --xla_cpu_use_fusion_emitters=false" if version("jax").startswith("0.10.") else ""
+)
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + OLDER_EMITTERS)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares a GPU
 
 

@@ -1,6 +1,7 @@
 """The ELBO and the importance-sampled log evidence of each example."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,8 +68,8 @@ class Score:
 class Moments:
     """Running sums over draws for each example, so that no draw needs to be kept."""
 
-    def __init__(self, data: Admitted) -> None:
-        examples, self.sites = len(data), weights.kl_sites(data.layout)
+    def __init__(self, examples: int, sites: Sequence[str] = ()) -> None:
+        self.sites = sites
         self.kl_sums = np.zeros((len(self.sites), examples))
         self.count, self.mean, self.squares = (np.zeros(examples) for _ in range(3))
         self.log_sum, self.log_sum_squares = (np.full(examples, -np.inf) for _ in range(2))
@@ -152,7 +153,8 @@ def evaluate(
 
 
 def score_admitted(vae: VAE, data: Admitted, draws: int, seed: int, progress: bool) -> Score:
-    moments, draws = Moments(data), 1 if weights.nothing_drawn(vae, data) else draws
+    moments = Moments(len(data), weights.kl_sites(data.layout))
+    draws = 1 if weights.nothing_drawn(vae, data) else draws
     for rows, block in weights.blocks(data, draws, seed, progress):
         moments.add(rows, block)
     return moments.score(vae, data)

@@ -45,7 +45,8 @@ class Gap:
 
 
 def weigh(vae: VAE, subject: Subject, draws: int, seed: int) -> Weights:
-    moments, held, parts = Moments(subject.data), [], []
+    moments = Moments(len(subject), weights.kl_sites(subject.data.layout))
+    held, parts = [], []
     for rows, block in weights.blocks(subject.data, draws, seed, subject.progress):
         moments.add(rows, block)
         held.append(block[:2])

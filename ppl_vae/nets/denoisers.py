@@ -29,7 +29,7 @@ class Context(Layer):
         self.first, self.second = Linear(rng, 2 * WAVES, CONTEXT), Linear(rng, CONTEXT, CONTEXT)
         self.classes = classes and Embedding(rng, classes + 1, CONTEXT, scale=0.5)
 
-    def __call__(self, log_snr: Array, labels: Array | None) -> Array:
+    def __call__(self, log_snr: Array, labels: Array) -> Array:
         xp = self.ppl.xp
         rates = 0.05 * 1.5 ** xp.arange(WAVES, dtype=log_snr.dtype, device=device(log_snr))
         angles = log_snr[:, None] * rates

@@ -14,7 +14,7 @@ from ppl_vae.nets.heads import constant
 KNOTS = 1000
 WIDEST_LOG_SNR = 25.0
 DECODER_SHARE = 0.03
-"""How often the bound's estimate visits the decoder, whose term the network changes little."""
+"""How often a deep chain's estimate visits the decoder, whose term the network changes little."""
 
 
 def signal_and_noise(ppl: Backend, log_snr: Array, like: Array) -> tuple[Array, Array]:
@@ -65,7 +65,7 @@ class Strata:
     def __init__(self, log_snr: np.ndarray, continuous: bool, even: bool) -> None:
         steps = -np.diff(log_snr)
         cost = steps * (0.1 + expit(log_snr[1:]))
-        shares = np.r_[DECODER_SHARE * cost.sum(), cost]
+        shares = np.r_[(DECODER_SHARE + 1 / len(log_snr)) * cost.sum(), cost]
         shares = np.ones(len(log_snr)) if even or not cost.size else shares
         edges = np.cumsum(shares / shares.sum()).astype(np.float32)[:-1]
         chance = np.diff(np.r_[0, edges.astype(float), 1])

@@ -42,7 +42,9 @@ class Tiling:
                 "positions= goes with network='mlp', and patch= and local= with others."
             )
         if not self.axes:
-            self.tokens = (require_count("positions", positions or DEFAULT_POSITIONS),)
+            self.tokens: tuple[int, ...] = (
+                require_count("positions", positions or DEFAULT_POSITIONS),
+            )
             self.positions = self.tokens[0]
             return
         self.patch = require_count("patch", DEFAULT_PATCH if patch is None else patch, least=2)

@@ -64,7 +64,7 @@ def test_one_random_level_has_the_stock_loss_and_gradient(backend, likelihood, p
     vae, rows = perturb(Diffusion(2, 3, likelihood, **options), 0.1), 60_000
     y = np.tile(f32(y), (rows, 1))
     ours, full = in_role(vae, y, "training"), theirs(vae, y, stock(vae.ppl))
-    assert ours[0] / rows == pytest.approx(full[0] / rows, abs=0.03)
+    assert ours[0] / rows == pytest.approx(full[0] / rows, rel=0.015)  # 3 standard errors
     ours, full = (np.concatenate([g[n].ravel() for n in full[1]]) for g in (ours[1], full[1]))
     assert np.linalg.norm(ours - full) < 0.05 * np.linalg.norm(full)
 
