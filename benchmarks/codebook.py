@@ -84,7 +84,7 @@ def peer(**settings):
 for who in args.who:
     started = time.process_time()
     if who.endswith("peer"):
-        tuned = {"kmeans_init": True, "threshold_ema_dead_code": 2, "decay": 0.98}
+        tuned = {"kmeans_init": True, "dead_code_threshold_ratio": 0.1, "decay": 0.98}
         tokens, decoded = peer(**tuned if who == "tuned-peer" else {})
     else:
         tokens, decoded = ours(who)

@@ -39,7 +39,7 @@ for schedule, beta_schedule in {"linear": "linear", "cosine": "squaredcos_cap_v2
                     z = peer.step(
                         net(z, kept[t].double().logit().float().expand(8)), t, z
                     ).prev_sample
-            with mock.patch("torch.randn_like", return_value=noise):
+            with mock.patch("torch.randn_like", lambda like: noise[: len(like)]):
                 ours = vae.denoise(start, 1000, steps=steps, method=method, mean=True)
             errors[f"{method} {steps}"] = np.abs(ours - z.numpy()).max() / z.abs().max().item()
         print(f"{schedule:7}{prediction:6}", ", ".join(f"{k} {x:.0e}" for k, x in errors.items()))

@@ -17,6 +17,4 @@ vae = VQVAE(64, 16_384, "normal", positions=1, hidden=(), code_size=64, backend=
 started = time.perf_counter()
 tokens = vae.tokenize(vectors)
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-print(
-    f"{len(tokens)} tokens in {time.perf_counter() - started:.0f} s; the process peaked at {peak:.2f} GB"
-)
+print(f"{len(tokens)} tokens in {time.perf_counter() - started:.0f} s, at most {peak:.2f} GB")

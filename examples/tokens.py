@@ -16,13 +16,11 @@ history = pv.fit(vae, train, steps=args.steps, batch_size=32)
 vae.fit_prior(train, steps=args.steps, batch_size=32)
 
 score, tokens = pv.evaluate(vae, held_out), vae.tokenize(held_out)
+cost, uniform = score.kl["codes"].mean(), tokens[0].size * np.log(512)
+error = np.mean((vae.detokenize(tokens) - held_out) ** 2)
 print(score)
-print(
-    f"The tokens cost {score.kl['codes'].mean():.0f} nats; uniform ones, {tokens[0].size * np.log(512):.0f}."
-)
-print(
-    f"{len(np.unique(tokens))} codes are in use, with squared error {np.mean((vae.detokenize(tokens) - held_out) ** 2):.4f}."
-)
+print(f"The tokens cost {cost:.0f} nats, and uniform ones {uniform:.0f}.")
+print(f"{len(np.unique(tokens))} codes are in use, with squared error {error:.4f}.")
 
 rows = {
     "held out": held_out[:12],
