@@ -1,4 +1,4 @@
-"""A folder with checkpoint.json and one safetensors file; docs/checkpoints.md has the format."""
+"""A folder with checkpoint.json and safetensors files; docs/checkpoints.md has the format."""
 
 import hashlib
 import json
@@ -12,9 +12,13 @@ import safetensors.numpy
 
 from ppl_vae.errors import CheckpointError
 
-FORMAT, VERSION = "ppl_vae", 1
+FORMAT, VERSION, READABLE = "ppl_vae", 2, (1, 2)
 MANIFEST = "checkpoint.json"
-OUR_FILES = re.compile(r"(checkpoint\.json\.partial|weights-[0-9a-f]{16}\.safetensors(\.partial)?)")
+HASH_KEYS = {"weights": "sha256", "run": "run_sha256"}
+OUR_FILES = re.compile(
+    r"checkpoint\.json\.partial|(weights|run)-[0-9a-f]{16}\.safetensors(\.partial)?"
+)
+Arrays = dict[str, np.ndarray]
 
 
 def _write_whole(path: Path, content: bytes) -> None:
@@ -26,27 +30,48 @@ def _write_whole(path: Path, content: bytes) -> None:
     partial.replace(path)
 
 
-def _weights_name(digest: str) -> str:
-    return f"weights-{digest[:16]}.safetensors"
+def _sync_names(folder: Path) -> None:
+    """Or a power cut could keep a later renaming or removal, and lose an earlier one."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
-def write(folder: Path, arrays: dict[str, np.ndarray], description: dict[str, Any]) -> None:
-    """Replacing the manifest is the one step that changes what the folder holds."""
+def _file_name(part: str, manifest: dict[str, Any]) -> str:
+    return Path(f"{part}-{str(manifest.get(HASH_KEYS[part]))[:16]}.safetensors").name
+
+
+def existing(folder: Path) -> dict[str, Any] | None:
+    """The manifest in a folder that is about to be written to, which must be ours or empty."""
     if (folder / MANIFEST).exists():
-        read_manifest(folder)
-    elif folder.exists() and not (
+        return read_manifest(folder)
+    if folder.exists() and not (
         folder.is_dir() and all(OUR_FILES.fullmatch(path.name) for path in folder.iterdir())
     ):
         raise CheckpointError(f"{folder} exists and is no checkpoint. Save to a new folder.")
-    content = safetensors.numpy.save({name: np.array(x, order="C") for name, x in arrays.items()})
-    digest = hashlib.sha256(content).hexdigest()
-    manifest = {"format": FORMAT, "version": VERSION, "sha256": digest, **description}
-    text = json.dumps(manifest, indent=2)
+    return None
+
+
+def write(folder: Path, description: dict[str, Any], **parts: Arrays) -> None:
+    """Write the "weights", and a "run". Replacing the manifest is the one step that counts."""
+    before = existing(folder) or {}
+    manifest = {"format": FORMAT, "version": VERSION, **description}
     folder.mkdir(parents=True, exist_ok=True)
-    _write_whole(folder / _weights_name(digest), content)
-    _write_whole(folder / MANIFEST, text.encode())
+    for part, arrays in parts.items():
+        content = safetensors.numpy.save({n: np.array(x, order="C") for n, x in arrays.items()})
+        manifest[HASH_KEYS[part]] = hashlib.sha256(content).hexdigest()
+        _write_whole(folder / _file_name(part, manifest), content)
+    if before.get("sha256") == manifest["sha256"] and "run_sha256" in before:
+        manifest.setdefault("run_sha256", before["run_sha256"])  # the run still ends in them
+    _sync_names(folder)
+    _write_whole(folder / MANIFEST, json.dumps(manifest, indent=2).encode())
+    _sync_names(folder)
+    kept = {_file_name(part, manifest) for part in HASH_KEYS}
     for path in folder.iterdir():
-        if OUR_FILES.fullmatch(path.name) and path.name != _weights_name(digest):
+        if OUR_FILES.fullmatch(path.name) and path.name not in kept:
             path.unlink()
 
 
@@ -64,10 +89,10 @@ def read_manifest(folder: Path, required: tuple[str, ...] = ()) -> dict[str, Any
         raise CheckpointError(f"{path} was not written by ppl_vae. Use another folder.")
     if not isinstance(manifest.get("version"), int | float):
         raise CheckpointError(f"{path} is damaged: it has no version. Restore it from a copy.")
-    if manifest["version"] != VERSION:
+    if manifest["version"] not in READABLE:
         raise CheckpointError(
             f"{path} has format version {manifest.get('version')!r}, and this release reads "
-            f"version {VERSION}. Upgrade ppl_vae."
+            f"versions up to {VERSION}. Upgrade ppl_vae."
         )
     missing = [key for key in required if key not in manifest]
     if missing:
@@ -75,10 +100,17 @@ def read_manifest(folder: Path, required: tuple[str, ...] = ()) -> dict[str, Any
     return manifest
 
 
-def read(folder: Path, required: tuple[str, ...]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    manifest = read_manifest(folder, ("sha256", *required))
-    path = folder / Path(_weights_name(str(manifest["sha256"]))).name
-    content = path.read_bytes() if path.is_file() else b""
-    if hashlib.sha256(content).hexdigest() != manifest["sha256"]:
+def read(
+    folder: Path, required: tuple[str, ...], part: str = "weights"
+) -> tuple[Arrays, dict[str, Any]]:
+    manifest = read_manifest(folder, (HASH_KEYS[part], *required))
+    path = folder / _file_name(part, manifest)
+    try:
+        content = path.read_bytes()
+    except OSError:
+        if read_manifest(folder) != manifest:  # a run has just saved a newer one
+            return read(folder, required, part)
+        content = b""
+    if hashlib.sha256(content).hexdigest() != manifest[HASH_KEYS[part]]:
         raise CheckpointError(f"{path} is missing or damaged. Restore it from a copy.")
     return safetensors.numpy.load(content), manifest

@@ -20,6 +20,7 @@ from ppl_vae.core import sampling
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.runtime import Runtime
 from ppl_vae.data import Columns, Intake, blank
+from ppl_vae.data.images import laid_out
 from ppl_vae.errors import CheckpointError, require_choice, require_count
 
 
@@ -60,6 +61,10 @@ class VAE:
     """Hook: the values that its networks hold at once for one example, which sizes the blocks."""
     refusal: str | None = None
     """Hook: why only the shortcuts below can be run, and what to do instead."""
+    missing: bool = False
+    """Hook: its programs take NaN in the first argument for a missing value."""
+    given_shape: tuple[int, ...] | None = None
+    """Hook: the layout in which users want an example back, if the programs use another."""
 
     def training_programs(self) -> tuple[Program, Program] | None:
         """Hook: a cheaper model and guide with the same expected ELBO, for `fit`."""
@@ -87,6 +92,13 @@ class VAE:
     def clean(self, columns: Columns) -> Columns:
         """Hook: check the data and put it in order, for a family that has an `example`."""
         return columns
+
+    def present(self, examples: Any, like: Admitted) -> Any:
+        """Hook: put new examples into the form in which users hold theirs."""
+        if isinstance(examples, tuple):
+            return (self.present(examples[0], like), *examples[1:])
+        fits = isinstance(examples, np.ndarray) and examples.shape[1:] == like.intake.shape
+        return laid_out(examples, like.given_shape) if fits else examples
 
     def __init_subclass__(cls) -> None:
         VAE.families[_family_name(cls)] = cls
@@ -121,12 +133,16 @@ class VAE:
             "training": self.training_programs(),
             "bound": bound and bound[1:],
         }
-        intake = Intake(binarize=binarize)
+        arguments = _data_arguments(model, kwargs or {})
+        intake = Intake(binarize=binarize, arguments=arguments)
         if example is not None:
             parts = example if isinstance(example, tuple) else (example,)
             example = tuple(np.asarray(part)[None] for part in parts)
             floats = tuple(i for i, part in enumerate(example) if part.dtype.kind == "f")
-            intake = Intake(example[0].shape[1:], binarize, floats, self.clean, self.adapt)
+            intake = Intake(
+                example[0].shape[1:], binarize, floats, self.clean, self.adapt,
+                max(arguments or 0, len(example)), self.missing,
+            )  # fmt: skip
         self.runtime = Runtime(
             backend,
             {role: pair for role, pair in pairs.items() if pair},
@@ -182,8 +198,9 @@ class VAE:
         """
         data, sampler = self._template("generate", like, n), self.sampler()
         if sampler and not mean:
-            return self._over(data, sampling.run_sampler, (sampler,), {}, seed)["sample"]
-        return sampling.as_data(data, self._decode(data, {}, mean, seed))
+            drawn = self._over(data, sampling.run_sampler, (sampler,), {}, seed)["sample"]
+            return self.present(drawn, data)
+        return self.present(sampling.as_data(data, self._decode(data, {}, mean, seed)), data)
 
     def encode(self, y: Any, *, mean: bool = False, seed: int | None = None) -> Any:
         """Draw z from P_enc(z | y), or give its mean. Several latents come as a dictionary."""
@@ -199,7 +216,7 @@ class VAE:
         """Draw y from P_dec(y | z), or give its mean. Latents left out come from the prior."""
         latents = sampling.read_latents(self._template("decode", like), z)
         data = self._template("decode", like, len(next(iter(latents.values()))))
-        return sampling.as_data(data, self._decode(data, latents, mean, seed))
+        return self.present(sampling.as_data(data, self._decode(data, latents, mean, seed)), data)
 
     def reconstruct(self, y: Any, *, mean: bool = False, seed: int | None = None) -> Any:
         """Draw z from the encoder and a new y from the decoder, or take the mean of each."""
@@ -207,7 +224,8 @@ class VAE:
         sampling.refuse_leaks(data, "reconstruct")
         means = tuple(data.layout.run.guide.sites | data.layout.observed) if mean else ()
         settings = (means, tuple(data.layout.run.model.of_kind("latent")), ())
-        return sampling.as_data(data, self._over(data, sampling.decode, settings, {}, seed))
+        drawn = self._over(data, sampling.decode, settings, {}, seed)
+        return self.present(sampling.as_data(data, drawn), data)
 
     def generator_joint(
         self, n: int | None = None, *, like: Any = None, seed: int | None = None
@@ -237,6 +255,8 @@ class VAE:
 
     def _template(self, routine: str, like: Any, rows: int | None = None) -> Admitted:
         data = self.runtime.admit(self.runtime.stand_in(routine) if like is None else like)
+        if like is None and self.given_shape:
+            data = replace(data, given_shape=self.given_shape)
         if not (routine == "generate" and self.sampler()):
             sampling.refuse_leaks(data, routine)
         return sampling.template(data, routine, like is not None, rows)
@@ -260,20 +280,27 @@ class VAE:
         return sampling.over_rows(data, fn, settings, latents, seed)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a checkpoint folder. An earlier one there is replaced whole or not at all."""
-        runtime = self.runtime
+        """Write a checkpoint folder. An earlier one there is replaced whole or not at all.
+
+        Of processes that have trained together, only the first one writes.
+        """
+        runtime, store = self.runtime, self.runtime.store
         if not runtime.discovered:
             self.initialize(runtime.stand_in("save"))
-        store = runtime.store
-        description = {
+        if runtime.rank == 0:
+            arrays = self.ppl.to_numpy(store.weights | store.buffers | store.constants)
+            checkpoint.write(Path(path), self.description(), weights=arrays)
+
+    def description(self) -> dict[str, Any]:
+        """What a checkpoint says of this VAE, beside its weights."""
+        return {
             "family": _family_name(type(self)),
             "arguments": self._json_arguments(),
             "backend": self.backend,
-            "signature": runtime.signature,
-            "steps_trained": runtime.steps_trained,
+            "signature": self.runtime.signature,
+            "column_names": self.runtime.column_names,
+            "steps_trained": self.runtime.steps_trained,
         }
-        arrays = self.ppl.to_numpy(store.weights | store.buffers | store.constants)
-        checkpoint.write(Path(path), arrays, description)
 
     def load_weights(self, path: str | os.PathLike[str]) -> Self:
         """Restore a checkpoint into this VAE, whose weights must match in name and shape."""
@@ -291,6 +318,7 @@ class VAE:
                 )
         store.assign(arrays)
         self.runtime.steps_trained = saved["steps_trained"]
+        self.runtime.column_names = saved.get("column_names")
         return self
 
     def _json_arguments(self) -> dict[str, Any] | None:
@@ -319,6 +347,19 @@ class _Exposed:
         self.runtime.note_signature(args)
         exposed = self.runtime.store.expose(self.program)
         return exposed(*args, **self.runtime.kwargs[True] | kwargs)
+
+
+def _data_arguments(program: Program, kwargs: Mapping[str, Any]) -> int | None:
+    """How many arguments are data: one with a default other than None is a setting."""
+    count = 0
+    for parameter in inspect.signature(program).parameters.values():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            return None
+        is_setting = parameter.default is not parameter.empty and parameter.default is not None
+        if is_setting or parameter.kind >= parameter.KEYWORD_ONLY or parameter.name in kwargs:
+            break
+        count += 1
+    return count or None
 
 
 def _names(names: Iterable[str]) -> tuple[str, ...]:

@@ -172,6 +172,27 @@ def weights_of(vae):
     return vae.ppl.to_numpy(vae.runtime.store.weights)
 
 
+def row_counter(ppl):
+    """The loss of a row is w . y, so SGD subtracts the rows themselves."""
+
+    def model(y):
+        w = ppl.param("w", np.zeros(y.shape[1], np.float32))
+        with ppl.plate("data", len(y)):
+            ppl.factor("cost", -ppl.xp.sum(y * w, axis=-1))
+
+    return pv.VAE(model, lambda y: None, ppl.name)
+
+
+def sgd(ppl, rate=1.0, momentum=0.0):
+    if ppl.name == "pyro":
+        import torch
+
+        return lambda weights: torch.optim.SGD(weights, lr=rate, momentum=momentum)
+    import optax
+
+    return optax.sgd(rate, momentum or None)
+
+
 def perturb(vae, size=0.3, seed=0):
     rng = np.random.default_rng(seed)
     moved = {n: f32(x + size * rng.normal(size=x.shape)) for n, x in weights_of(vae).items()}

@@ -18,7 +18,7 @@ def vae():
     return perturb(GaussianVAE(3, 2, Normal(floor=0.5), hidden=4))
 
 
-@pytest.mark.parametrize("failing_write", [1, 2])
+@pytest.mark.parametrize("failing_write", [1, 2, 3])
 def test_a_failed_save_leaves_the_old_checkpoint(vae, tmp_path, monkeypatch, failing_write):
     vae.save(tmp_path)
     old, writes = weights_of(vae), []

@@ -2,22 +2,11 @@
 
 import numpy as np
 import pytest
-from support import LinearGaussian, assert_close, bits, f32, weights_of
+from support import LinearGaussian, assert_close, bits, f32, row_counter, weights_of
 
 import ppl_vae as pv
 from ppl_vae.models import GaussianVAE
 from ppl_vae.training.plans import Planner, read_schedule
-
-
-def linear_loss(ppl):
-    """The loss of a row is w . y, so SGD subtracts the rows themselves."""
-
-    def model(y):
-        w = ppl.param("w", np.zeros(y.shape[1], np.float32))
-        with ppl.plate("data", len(y)):
-            ppl.factor("cost", -(y @ w))
-
-    return pv.VAE(model, lambda y: None, ppl.name)
 
 
 def sgd_optimizers(backend):
@@ -35,7 +24,7 @@ def sgd_optimizers(backend):
 
 def test_each_row_counts_once_an_epoch_under_native_optimizers(ppl, fit):
     for optimizer in sgd_optimizers(ppl.name):
-        vae = linear_loss(ppl)
+        vae = row_counter(ppl)
         history = fit(vae, np.eye(10), epochs=3, batch_size=4, optimizer=optimizer)
         assert len(history.loss) == 9
         np.testing.assert_allclose(vae.params["w"], -3 / 4, rtol=1e-6)
@@ -43,10 +32,10 @@ def test_each_row_counts_once_an_epoch_under_native_optimizers(ppl, fit):
 
 def test_schedules_and_averages(ppl, fit):
     # Under a constant gradient, each Adam step has the length of the rate.
-    vae, y = linear_loss(ppl), np.ones((1, 1))
+    vae, y = row_counter(ppl), np.ones((1, 1))
     fit(vae, y, steps=4, lr=lambda step: 0.1 * (step + 1))
     assert float(vae.params["w"][0]) == pytest.approx(-1.0, rel=1e-4)
-    vae = linear_loss(ppl)
+    vae = row_counter(ppl)
     fit(vae, y, steps=3, lr=1.0, average=0.5)
     assert float(vae.params["w"][0]) == pytest.approx(-(1 + 2 * 2 + 3 * 4) / 7, rel=1e-4)
     cosine = read_schedule(2.0, "cosine", 1000)(np.array([0, 19, 500, 999]))
@@ -126,7 +115,7 @@ def test_an_interrupted_run_keeps_its_finished_steps(ppl, fit):
             raise KeyboardInterrupt
         return 0.01
 
-    vae = linear_loss(ppl)
+    vae = row_counter(ppl)
     with pytest.raises(KeyboardInterrupt):
         fit(vae, np.ones((1, 1)), steps=1000, lr=rate)
     assert float(vae.params["w"][0]) == pytest.approx(-2.56, rel=1e-3)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ppl_vae.backends.density import Density
     from ppl_vae.backends.kernels import Kernels
     from ppl_vae.backends.site import Site, Trace
+    from ppl_vae.backends.team import Team
 
 Array = Any
 Arrays = dict[str, Array]
@@ -51,8 +52,8 @@ class Store(Protocol):
     device: Any
     float_dtype: Any
 
-    def place(self, array: Any) -> Array:
-        """An array on the weights' device; floats also take their precision."""
+    def place(self, array: Any, compact: bool = False) -> Array:
+        """An array on the weights' device. Floats take their precision, or if `compact` no more."""
 
     @property
     def weights(self) -> Arrays:
@@ -151,6 +152,14 @@ class Plan(NamedTuple):
         return Plan(*(array[start:stop] for array in self))
 
 
+class Exported(NamedTuple):
+    """An optimizer's state, with no code in it."""
+
+    form: Any
+    """JSON that says where the arrays belong."""
+    arrays: list[np.ndarray]
+
+
 class Optimizer(Protocol):
     def init(self, weights: Arrays) -> Any: ...
 
@@ -158,6 +167,11 @@ class Optimizer(Protocol):
         self, weights: Arrays, gradients: Arrays, state: Any, rate: Array, active: Array | None
     ) -> tuple[Arrays, Any]:
         """One update; where `active` is false, weights and state stay as they are."""
+
+    def export(self, state: Any) -> Exported: ...
+
+    def revive(self, fresh: Any, exported: Exported) -> Any:
+        """The state that was exported, given one from `init`. It may disturb the weights."""
 
 
 Loss = Callable[..., tuple[Array, Any]]
@@ -171,9 +185,14 @@ Step = Callable[[State, Batch, Array, Array], tuple[State, Arrays]]
 class Engine(Protocol):
     """Runs many steps as fast as the back end can, on data that stays on the device."""
 
-    state: State
     chunk: int
     """The most steps that one `run` takes."""
+
+    @property
+    def state(self) -> State: ...
+
+    def load(self, data: Batch) -> None:
+        """Set the arrays that plans take their rows from. Their shapes never change."""
 
     @property
     def mode(self) -> str: ...
@@ -275,6 +294,9 @@ class Backend(Protocol):
     def loop(self, times: int, body: Callable[[Array, Any], Any], state: Any) -> Any:
         """`state = body(i, state)` for each i below `times`; `body` holds no program statement."""
 
+    def scan(self, body: Callable[[Any, Batch], Any], carry: Any, inputs: Batch) -> Any:
+        """`carry, outputs = body(carry, slice)` along the first axis; gives the outputs' means."""
+
     def compile(self, fn: Callable[..., Any], device: Any) -> Callable[..., Any]:
         """Return `call(seed, *arrays)`, which runs `fn` at full precision, with no gradient."""
 
@@ -307,9 +329,17 @@ class Backend(Protocol):
         loss: Loss,
         make_step: Callable[[Gradient], Step],
         state: State,
-        data: Batch,
         programs: tuple[Program, ...],
         fast: bool,
-    ) -> Engine: ...
+        team: Team,
+        rows: int,
+    ) -> Engine:
+        """`loss` takes `rows` rows at a time."""
+
+    def join(self, store: Store, device: str | None, processes: bool) -> Team:
+        """Move the store to this process's device, and join the others that train with it."""
+
+    def memory(self, device: Any) -> int | None:
+        """The free bytes of an accelerator; None for a CPU."""
 
     def stock_elbo(self, candidate: Any) -> StockELBO | None: ...

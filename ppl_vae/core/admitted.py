@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -14,26 +15,23 @@ from ppl_vae.core import checks, locality
 from ppl_vae.core.layout import Layout
 from ppl_vae.core.ownership import Ownership, find_owners
 from ppl_vae.core.programs import Programs
-from ppl_vae.data import Columns, Intake, perturbed, signature_of, suspect_rows
+from ppl_vae.data import Columns, Extremes, Intake, perturbed, signature_of, source_of, spread, take
 from ppl_vae.errors import ProgramError
 
 if TYPE_CHECKING:
     from ppl_vae.core.runtime import Runtime
 
+T = TypeVar("T")
 CHECKED_ROWS = 64
+VALUES_A_CHECK = 2**23
 TRAINING_ROLES = ("training", "unabridged")
-
-
-def spread(columns: Columns, rows: int) -> np.ndarray:
-    return np.linspace(0, len(columns[0]) - 1, rows).round().astype(int)
 
 
 def host_batch(columns: Columns, intake: Intake, rows: Any, noise: Any) -> Columns:
     """Prepared rows. Binarizing here gives both back ends the same examples to score."""
     rng = np.random.default_rng(noise)
-    batch = tuple(column[rows] for column in columns)
     return intake.prepare(
-        np, batch, lambda like: rng.random(like.shape, dtype=np.float32), np.float32
+        np, take(columns, rows), lambda like: rng.random(like.shape, dtype=np.float32), np.float32
     )
 
 
@@ -44,6 +42,8 @@ class Admitted:
     columns: Columns
     intake: Intake
     layout: Layout
+    given_shape: tuple[int, ...] = ()
+    """One example of the first argument as the user laid it out."""
 
     def __len__(self) -> int:
         return len(self.columns[0])
@@ -96,7 +96,16 @@ class Admitted:
 
         return call
 
+    def remembered(self, find: Callable[..., T], *settings: Hashable) -> T:
+        """A fact about the programs, found once for data of this form."""
+        key = (find, self.role, settings, signature_of(self.columns))
+        return self.runtime.cached(key, lambda: find(self, *settings))
+
     def ownership(self, encoder_owns: tuple[str, ...] = ()) -> Ownership:
+        trainable = tuple(self.runtime.store.weights)  # a user may freeze some between calls
+        return self.remembered(Admitted._ownership, encoder_owns, trainable)
+
+    def _ownership(self, encoder_owns: tuple[str, ...], _: object) -> Ownership:
         self.require_replay("Telling the encoder's weights from the generator's")
         store = self.runtime.store
         batch = self.runtime.place(self.probe_batch())
@@ -105,6 +114,9 @@ class Admitted:
 
     def unreplayable(self) -> str | None:
         """A site that the guide can score only at the very tensor that it drew, if it has one."""
+        return self.remembered(Admitted._unreplayable)
+
+    def _unreplayable(self) -> str | None:
         store, guide = self.runtime.store, self.layout.run.guide.of_kind("latent")
         plain = ("Normal", "Bernoulli", "Categorical")  # these need no trial
 
@@ -134,16 +146,27 @@ class Admitted:
             )
 
     def check_values(self) -> None:
-        measure, suspects = self.compiled(checks.measure_values), suspect_rows(self.columns)
+        if source_of(self.columns) is None:
+            return self.check_rows(self.columns, range(len(self)), Extremes())
+        extremes = Extremes()
+        stride = max(1, VALUES_A_CHECK // math.prod(self.columns[0].shape[1:]))
+        for start in range(0, len(self), stride):
+            block = take(self.columns, slice(start, start + stride))
+            self.check_rows(block, range(start, len(self)), extremes)
+
+    def check_rows(self, block: Columns, numbers: Any, extremes: Extremes) -> None:
+        """Check those rows of a block that go beyond all earlier ones; `numbers` names them."""
+        suspects = extremes.new_in(block)
         for start in range(0, len(suspects), CHECKED_ROWS):
             rows = np.resize(suspects[start : start + CHECKED_ROWS], CHECKED_ROWS)
-            batch = self.batch(rows)
-            checks.judge_values(self.layout, measure(0, self.runtime.place(batch)), batch, rows)
+            batch = host_batch(block, self.intake, rows, 0)
+            facts = self.compiled(checks.measure_values)(0, self.runtime.place(batch))
+            checks.judge_values(self.layout, facts, batch, [numbers[row] for row in rows])
 
     def check_whole_batch(self) -> None:
         """For programs that take one size of batch alone."""
         facts = self.compiled(checks.measure_values)(0, self.runtime.place(self.columns))
-        checks.judge_values(self.layout, facts, self.columns, np.arange(2**20))
+        checks.judge_values(self.layout, facts, self.columns, range(2**62))
 
     def check_locality(self) -> None:
         sites = self.layout.run.model.sites | self.layout.run.guide.sites

@@ -1,5 +1,6 @@
 """Checks that need numbers: values against supports, and examples against their neighbors."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,9 @@ def measure_values(programs: Programs, batch: Batch) -> dict[str, Arrays]:
     return facts
 
 
-def judge_values(layout: Layout, facts: dict[str, Arrays], batch: Batch, rows: np.ndarray) -> None:
+def judge_values(
+    layout: Layout, facts: dict[str, Arrays], batch: Batch, rows: Sequence[int]
+) -> None:
     for name, site in layout.run.model.of_kind("observed").items():
         fact = facts[f"model {name}"]
         if fact["outside"].any():
@@ -66,7 +69,7 @@ def judge_values(layout: Layout, facts: dict[str, Arrays], batch: Batch, rows: n
     for side, trace in layout.run._asdict().items():
         for name, site in trace.scored.items():
             fact, where = facts[f"{side} {name}"], f"the {side}'s site {name!r}"
-            broken = np.flatnonzero(fact["not finite"])
+            broken = np.flatnonzero(fact["not finite"]).tolist()
             for index, array in enumerate(batch):
                 for bad in (i for i in broken if not np.isfinite(array[i]).all()):
                     raise DataError(
@@ -83,7 +86,7 @@ def judge_values(layout: Layout, facts: dict[str, Arrays], batch: Batch, rows: n
                     f"The guide draws values of {name!r} that the model's {_family(site)} cannot "
                     "take. Give the guide a distribution with the same support."
                 )
-            if broken.size:
+            if broken:
                 raise ProgramError(
                     f"The log-density of {where} is not finite. Standardize large data, and look "
                     "for an overflow or a zero scale in what feeds the site."
@@ -96,7 +99,10 @@ def _family(site: Site) -> str:
 
 def _remedy(site: Site, fact: Arrays, value: float) -> str:
     if not np.isfinite(value):
-        return "and NaN or inf has no likelihood. Drop or fill such values, or mask them."
+        return (
+            "and NaN or inf has no likelihood. Drop or fill such values, or mask them: a family "
+            "with missing=True takes NaN as missing."
+        )
     if _family(site) != "Bernoulli":
         return (
             f"outside the support of its {_family(site)}, {site.base.support}. Correct the data, "

@@ -12,7 +12,7 @@ from ppl_vae.backends import Array, Arrays, Batch
 from ppl_vae.backends.site import Site, move_axis
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.programs import Programs
-from ppl_vae.data import perturbed, signature_of
+from ppl_vae.data import perturbed
 
 
 @dataclass(frozen=True)
@@ -134,5 +134,4 @@ def find_feeds(data: Admitted) -> Feeds:
 
 
 def feeds_of(data: Admitted) -> Feeds:
-    key = ("feeds", data.role, signature_of(data.columns))
-    return data.runtime.cached(key, lambda: find_feeds(data))
+    return data.remembered(find_feeds)

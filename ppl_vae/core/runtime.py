@@ -15,10 +15,11 @@ from ppl_vae.backends import Arrays, Backend, Batch, get_backend
 from ppl_vae.backends.protocol import Origin, Program
 from ppl_vae.backends.reachable import python_state
 from ppl_vae.backends.site import Trace, failing_site
-from ppl_vae.core.admitted import TRAINING_ROLES, Admitted, host_batch, spread
+from ppl_vae.core.admitted import TRAINING_ROLES, Admitted, host_batch
 from ppl_vae.core.layout import PROBE_ROWS, Layout, read_layout
 from ppl_vae.core.programs import Marked, Programs, Run
-from ppl_vae.data import Columns, Intake, Signature, blank, signature_of
+from ppl_vae.data import Columns, Intake, Signature, blank, signature_of, spread
+from ppl_vae.data.datasets import Enough
 from ppl_vae.errors import DataError, ProgramError
 
 T = TypeVar("T")
@@ -65,7 +66,9 @@ class Runtime:
         self.store = self.ppl.store(self.sources, origin)
         self.discovered = False
         self.signature: Signature | None = None
+        self.column_names: list[str] | None = None
         self.steps_trained = 0
+        self.rank = 0
         self.calls = 0
         self.cache: dict[Hashable, Any] = {}
         self.cached_for: Any = None
@@ -138,9 +141,17 @@ class Runtime:
 
     def admit(self, data: Any, role: str = "full") -> Admitted:
         """Read the data and inspect the programs on it; the first call finds the weights."""
+        columns, given_shape = self.read(data)
+        return replace(self.examine(columns, role), given_shape=given_shape)
+
+    def read(self, data: Any, enough: Enough | None = None) -> tuple[Columns, tuple[int, ...]]:
+        """The programs' arguments, and the shape in which an example of the first was given."""
+        given = self.intake.open(data, self.column_names, enough)
+        return self.intake.conform(given), given[0].shape[1:]
+
+    def examine(self, columns: Columns, role: str) -> Admitted:
         if self.refusal and not self.shortcut(role):
             raise ProgramError(self.refusal)
-        columns = self.intake.read(data)
         # Compiled code has frozen the Python values that the programs read.
         seen = python_state(self.sources, arrays=True), self.store.device
         if seen != self.cached_for:

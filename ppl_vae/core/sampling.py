@@ -14,7 +14,7 @@ from ppl_vae.core.enumeration import class_count, complete_run
 from ppl_vae.core.feeds import feeds_of, rows_first
 from ppl_vae.core.programs import Programs
 from ppl_vae.core.runtime import derive_seed
-from ppl_vae.data import to_host
+from ppl_vae.data import take, to_host
 from ppl_vae.errors import DataError, ProgramError, require_count
 
 VALUES_A_CHUNK = 2**20
@@ -107,7 +107,7 @@ def template(data: Admitted, routine: str, real: bool, rows: int | None) -> Admi
     rows = len(data) if rows is None else require_count("n", rows)
     if rows * data.layout.drawn_per_example > MOST_DRAWN_VALUES:
         raise ValueError(f"{rows} examples hold more than 2^32 values. Draw them in parts.")
-    return replace(data, columns=tuple(x[np.arange(rows) % len(x)] for x in data.columns))
+    return replace(data, columns=take(data.columns, np.arange(rows) % len(data)))
 
 
 def read_latents(data: Admitted, latents: Any) -> dict[str, np.ndarray]:

@@ -71,6 +71,8 @@ class Objective(ABC):
     """A loss for `fit`, for both stock SVIs, and for users' own loops."""
 
     can_infer_discrete = True  # NumPyro's SVI asks
+    warmup: int = 0
+    """The steps until it is the loss that it is meant to be."""
 
     def prepared(self, data: Admitted, steps: int | None, batch_size: int) -> Objective:
         """Refuse programs that it cannot train, and return it ready for these.

@@ -1,6 +1,7 @@
 """Training: the step, the loop around it, and its record."""
 
+from ppl_vae.training.callbacks import Progress, TensorBoard
 from ppl_vae.training.fit import fit
 from ppl_vae.training.history import History
 
-__all__ = ["History", "fit"]
+__all__ = ["History", "Progress", "TensorBoard", "fit"]

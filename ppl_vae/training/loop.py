@@ -6,10 +6,12 @@ from collections.abc import Callable
 import numpy as np
 
 from ppl_vae.backends import Backend
-from ppl_vae.backends.protocol import Engine, Plan
+from ppl_vae.backends.protocol import Engine, Optimizer, Plan
+from ppl_vae.training.step import SHARE
 
 MOST_SKIPS_IN_A_ROW = 10
 Metrics = dict[str, np.ndarray]
+TERMS = {"kl": "the KL of site", "observed": "the log-density of site", "record": "the record"}
 
 
 def joined(parts: list[Metrics]) -> Metrics:
@@ -19,39 +21,51 @@ def joined(parts: list[Metrics]) -> Metrics:
 class Loop:
     """Steps run unguarded, and are taken again in halves if they leave anything not finite."""
 
-    def __init__(self, ppl: Backend, engine: Engine) -> None:
-        self.ppl, self.engine = ppl, engine
-        self.skips_in_a_row = 0
+    def __init__(self, ppl: Backend, engine: Engine, rule: Optimizer) -> None:
+        self.ppl, self.engine, self.rule = ppl, engine, rule
+        self.parts: list[Metrics] = []
+        self.done = self.skips_in_a_row = 0
         self.warned = False
+        # A mask among the buffers, or a best loss in an optimizer, may start out infinite.
+        self.infinite = {name: np.isinf(x).sum() for name, x in self.carried().items()}
 
-    def advance(self, plan: Plan, first: int, tick: Callable[[int], object]) -> Metrics:
-        metrics, fault = self.attempt(plan, lambda done: tick(first + done))
+    def record(self, metrics: Metrics) -> None:
+        self.parts.append(metrics)
+        self.done += len(metrics["loss"])
+
+    def advance(self, plan: Plan, tick: Callable[[int], object]) -> None:
+        metrics, fault = self.attempt(plan, tick)
+        steps = len(plan.rows)
         if fault is None:
             self.skips_in_a_row = 0
-            return metrics
-        steps = len(plan.rows)
-        if steps > 1:
-            half = steps // 2
-            parts = [(0, half), (half, steps)]
-            return joined([self.advance(plan.cut(*p), first + p[0], lambda _: None) for p in parts])
-        self.skips_in_a_row += 1
-        if self.skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
+            self.record(metrics)
+        elif steps > 1:
+            for half in (plan.cut(0, steps // 2), plan.cut(steps // 2, steps)):
+                self.advance(half, lambda _: None)
+        else:
+            self.skip(fault)
+            self.record({name: np.full(1, np.nan, np.float32) for name in metrics})
+
+    def skip(self, fault: str) -> None:
+        if self.skips_in_a_row + 1 >= MOST_SKIPS_IN_A_ROW:
             raise FloatingPointError(
-                f"{self.skips_in_a_row} steps in a row were not finite, up to step {first}, first "
-                f"in {fault}. The VAE keeps its last finite weights. Lower lr, standardize the "
-                "data, or bound the scales."
+                f"{MOST_SKIPS_IN_A_ROW} steps in a row were not finite, up to step {self.done}, "
+                f"first in {fault}. The VAE keeps its last finite weights. Lower lr, standardize "
+                "the data, or bound the scales."
             )
         if not self.warned:
             self.warned = True
-            warnings.warn(f"Skipping step {first}: {fault} is not finite.", stacklevel=2)
+            warnings.warn(f"Skipping step {self.done}: {fault} is not finite.", stacklevel=2)
+        self.skips_in_a_row += 1
         self.engine.skip()
-        return {name: np.full(1, np.nan) for name in metrics}
 
     def attempt(self, plan: Plan, tick: Callable[[int], object]) -> tuple[Metrics, str | None]:
         saved = self.engine.snapshot()
         fault: str | None = "an interrupted run"
         try:
             metrics = self.engine.run(plan, tick)
+            share = metrics.pop(SHARE)
+            metrics = {name: x / share for name, x in metrics.items()}
             fault = self.fault(metrics)
         finally:
             if fault:
@@ -61,10 +75,21 @@ class Loop:
     def fault(self, metrics: Metrics) -> str | None:
         for name in sorted(metrics, key=lambda name: (name == "loss", name)):
             if not np.isfinite(metrics[name]).all():
-                site = name.removeprefix("kl/")
-                return f"the {name}" if site == name else f"the KL of site {site!r}"
-        state = self.engine.state
-        for name, array in self.ppl.to_numpy(state.weights | state.buffers).items():
-            if (np.isnan(array) if name in state.buffers else ~np.isfinite(array)).any():
-                return f"the update of {name!r}"
+                kind, _, site = name.partition("/")
+                return f"{TERMS[kind]} {site!r}" if site else f"the {name}"
+        for name, array in self.carried().items():
+            if not np.isfinite(array).all() and (
+                np.isnan(array).any() or np.isinf(array).sum() > self.infinite.get(name, 0)
+            ):
+                return name
         return None
+
+    def carried(self) -> dict[str, np.ndarray]:
+        """All that a step hands on, by how a message would name it."""
+        state = self.engine.state
+        arrays = self.ppl.to_numpy(state.weights | state.buffers)
+        return {f"the update of {name!r}": x for name, x in arrays.items()} | {
+            f"entry {index} of the optimizer's state for {group} weights": x
+            for group, own in state.optimizer.items()
+            for index, x in enumerate(self.rule.export(own).arrays)
+        }

@@ -8,7 +8,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from ppl_vae.backends.numpyro import density, kernels, modules, sites, stock, transforms
+from ppl_vae.backends.numpyro import density, kernels, modules, sites, stock, team, transforms
 from ppl_vae.backends.numpyro.engine import NumPyroEngine
 from ppl_vae.backends.numpyro.optimizers import make_optimizer
 from ppl_vae.backends.numpyro.store import NumPyroStore
@@ -34,6 +34,8 @@ class NumPyroBackend:
     closed_form_kl = staticmethod(sites.closed_form_kl)
     point_estimate = staticmethod(sites.point_estimate)
     vectorize = staticmethod(transforms.vectorize)
+    scan = staticmethod(transforms.scan)
+    join = staticmethod(team.join)
     compile = staticmethod(transforms.compile)
     sketch = staticmethod(transforms.sketch)
     usage = staticmethod(transforms.usage)
@@ -72,6 +74,10 @@ class NumPyroBackend:
 
     def describe(self, device: Any) -> str:
         return str(device.device_kind)
+
+    def memory(self, device: Any) -> int | None:
+        facts = None if device.platform == "cpu" else device.memory_stats()
+        return facts and facts["bytes_limit"] - facts["bytes_in_use"]
 
     def concrete(self, array: Array) -> np.ndarray | None:
         return None if isinstance(array, jax.core.Tracer) else np.asarray(array)

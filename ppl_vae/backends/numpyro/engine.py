@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl_vae.backends.numpyro.transforms import contains, seeded
+from ppl_vae.backends.numpyro.team import AXIS, OWN, SAME, Sharded
+from ppl_vae.backends.numpyro.transforms import seeded, slow_in_a_loop
 from ppl_vae.backends.protocol import (
     Arrays,
     Batch,
@@ -19,6 +20,7 @@ from ppl_vae.backends.protocol import (
     State,
     Step,
 )
+from ppl_vae.backends.team import Team
 
 SECONDS_BETWEEN_TICKS = 0.5
 # XLA renames its options freely, so these are set only on the release where they were measured.
@@ -32,30 +34,48 @@ CPU_OPTIONS = {
 class NumPyroEngine:
     """See `protocol.Engine`. The number of steps is an input, so the loop compiles once."""
 
+    held: State
+    """The state, with a copy on each device of the team."""
+
     def __init__(
         self,
         loss: Loss,
         make_step: Callable[[Gradient], Step],
         state: State,
-        data: Batch,
         programs: tuple[Program, ...],
         fast: bool,
+        team: Team,
+        rows: int,
     ) -> None:
-        self.data, self.device = data, data[0].device
-        self.state = jax.device_put(state._replace(seed=np.uint32(state.seed)), self.device)  # type: ignore[arg-type]
+        self.device, self.team = state.counter.device, team if isinstance(team, Sharded) else None
+        if self.team and not fast:
+            raise ValueError("Sharded steps are compiled. Debug with fast=False on one device.")
+        held = jax.device_put(state._replace(seed=np.uint32(state.seed)), self.device)  # type: ignore[arg-type]
+        self.restore(held)
         self.chunk = 256 if self.device.platform == "cpu" else 2048
         self.mode = "compiled" if fast else "eager, because fast=False"
         self.fast = fast
         self.step = jax.jit(self.seeded_step(make_step(jax.grad(loss, has_aux=True))))
         tuned = self.device.platform == "cpu" and jax.__version_info__[:2] == (0, 10)
-        self.loop = jax.jit(self.steps, compiler_options=CPU_OPTIONS if tuned else None)
+        steps = self.team.on_each(self.steps) if self.team else self.steps
+        self.loop = jax.jit(steps, compiler_options=CPU_OPTIONS if tuned else None)
         self.stride, self.longest_stride = 1, self.chunk
 
-    @staticmethod
-    def seeded_step(step: Step) -> Callable[..., tuple[State, Arrays]]:
+    @property
+    def state(self) -> State:
+        return self.local(self.held)
+
+    def local(self, tree: Any) -> Any:
+        return jax.tree.map(lambda x: x.addressable_data(0), tree) if self.team else tree
+
+    def load(self, data: Batch) -> None:
+        self.data = self.team.copied(data, OWN) if self.team else data
+
+    def seeded_step(self, step: Step) -> Callable[..., tuple[State, Arrays]]:
         def one(state: State, data: Batch, inputs: Plan) -> tuple[State, Arrays]:
             batch = tuple(array.at[inputs.rows].get(mode="promise_in_bounds") for array in data)
-            with seeded(jax.random.fold_in(jax.random.key(state.seed), state.counter)):
+            key = jax.random.fold_in(jax.random.key(state.seed), state.counter)
+            with seeded(jax.random.fold_in(key, jax.lax.axis_index(AXIS)) if self.team else key):
                 return step(state, batch, inputs.row_mask, inputs.rates)
 
         return one
@@ -71,8 +91,7 @@ class NumPyroEngine:
         step = self.step.trace(state, data, inputs(start))
         self.names = list(step.out_info[1])
         carry = (state, jnp.zeros((self.chunk, len(self.names))))
-        # Inside a loop, XLA's CPU convolutions lose their fast kernels, and take 60 times as long.
-        if self.device.platform == "cpu" and contains(step.jaxpr.jaxpr, "conv_general_dilated"):
+        if slow_in_a_loop(step.jaxpr.jaxpr, self.device.platform):
             self.longest_stride = 1
             return body(start, carry)
         return jax.lax.fori_loop(start, stop, body, carry)
@@ -80,24 +99,24 @@ class NumPyroEngine:
     def run(self, plan: Plan, tick: Callable[[int], object]) -> dict[str, np.ndarray]:
         count, done, metrics = len(plan.rows), 0, []
         padded = Plan(*(np.pad(x, [(0, self.chunk - count), (0, 0)]) for x in plan))
-        padded = jax.device_put(padded, self.device)
+        padded = self.team.split(padded) if self.team else jax.device_put(padded, self.device)
         while done < count:
             stop, started = min(count, done + self.stride), time.perf_counter()
             with jax.disable_jit(not self.fast):
-                self.state, table = self.loop(self.state, self.data, padded, done, stop)
-            metrics.append(np.asarray(table)[done:stop])
+                self.held, table = self.loop(self.held, self.data, padded, done, stop)
+            tick(stop)  # the caller reads ahead while the steps run
+            metrics.append(np.asarray(self.local(table))[done:stop])
             # Where the loop pauses changes the progress bar, and no result.
             pace = (stop - done) / (time.perf_counter() - started)
-            self.stride = min(max(1, int(pace * SECONDS_BETWEEN_TICKS)), self.longest_stride)
-            done = stop
-            tick(done)
+            stride = self.chunk if self.team else int(pace * SECONDS_BETWEEN_TICKS)
+            self.stride, done = min(max(1, stride), self.longest_stride), stop
         return dict(zip(self.names, np.concatenate(metrics).T, strict=True))
 
     def skip(self) -> None:
-        self.state = self.state._replace(counter=self.state.counter + 1)
+        self.restore(self.state._replace(counter=self.state.counter + 1))
 
     def snapshot(self) -> State:
         return self.state
 
     def restore(self, snapshot: State) -> None:
-        self.state = snapshot
+        self.held = self.team.copied(snapshot, SAME) if self.team else snapshot

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import numpyro
 import optax
 from jax import Array
 
-from ppl_vae.backends.protocol import Arrays, Optimizer
+from ppl_vae.backends.numpyro.trees import Tree
+from ppl_vae.backends.protocol import Arrays, Exported, Optimizer
 
 
 class _Rule(NamedTuple):
@@ -22,6 +24,15 @@ class _Rule(NamedTuple):
             return self.apply(weights, {name: gradients[name] for name in weights}, state, rate)
 
         return apply() if active is None else jax.lax.cond(active, apply, lambda: (weights, state))
+
+    def export(self, state: Any) -> Exported:
+        leaves = jax.tree.leaves(state)
+        return Exported(None, list(map(np.asarray, Tree("", leaves).flatten(leaves).values())))
+
+    def revive(self, fresh: Any, exported: Exported) -> Any:
+        leaves, structure = jax.tree.flatten(fresh)
+        tree = Tree("", leaves)
+        return structure.unflatten(tree.build(dict(zip(tree.names, exported.arrays, strict=True))))
 
 
 def _from_optax(at_rate: Callable[[Any], Any]) -> Any:

@@ -78,7 +78,7 @@ class NumPyroStore:
         self.programs = programs
         self.in_script, self.origin = origin == "script", origin
         self.float_dtype: Any = jnp.result_type(float)
-        self.device = jax.devices()[0]
+        self.device = jax.local_devices()[0]
         self.weights: Arrays = {}
         self.buffers: Arrays = {}
         self.constants: Arrays = {}
@@ -131,7 +131,7 @@ class NumPyroStore:
             raise refuse_unknown("parameter", unknown, list(found))
         self.discovered, self.pending = True, {}
 
-    def place(self, array: Any) -> Array:
+    def place(self, array: Any, compact: bool = False) -> Array:
         # Through NumPy, so that a Python number does not stay weakly typed.
         return jax.device_put(array if np.ndim(array) else np.asarray(array), self.device)
 
@@ -269,7 +269,7 @@ class NumPyroStore:
     def move(self, device: str | None) -> None:
         platform, _, index = (device or jax.default_backend()).partition(":")
         try:
-            target = jax.devices(platform)[int(index or 0)]
+            target = jax.local_devices(backend=platform)[int(index or 0)]
         except (RuntimeError, IndexError) as error:
             raise ValueError(
                 f"jax finds no device {device!r}. Install ppl_vae[cuda], or pass device='cpu'."

@@ -80,6 +80,24 @@ def loop(times: Any, body: Callable[[Any, Any], Any], state: Any) -> Any:
     return jax.lax.fori_loop(0, times, seeded_body, state)
 
 
+def scan(body: Callable[[Any, Any], Any], carry: Any, inputs: Any) -> Any:
+    @jax.jit
+    def seeded_body(carry: Any, keyed: Any) -> Any:
+        with numpyro.handlers.seed(rng_seed=keyed[0]):
+            return body(carry, keyed[1])
+
+    keyed = jax.random.split(numpyro.prng_key(), len(inputs[0])), inputs
+    traced = seeded_body.trace(carry, jax.tree.map(lambda x: x[0], keyed))
+    unroll = slow_in_a_loop(traced.jaxpr.jaxpr, jax.default_backend())
+    carry, outputs = jax.lax.scan(seeded_body, carry, keyed, unroll=unroll)
+    return carry, jax.tree.map(lambda x: x.mean(0), outputs)
+
+
+def slow_in_a_loop(jaxpr: Any, platform: str) -> bool:
+    """Inside a loop, XLA's CPU convolutions lose their fast kernels, and take 60 times as long."""
+    return platform == "cpu" and contains(jaxpr, "conv_general_dilated")
+
+
 def contains(jaxpr: Any, *primitives: str) -> bool:
     return any(
         equation.primitive.name in primitives

@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ppl_vae.backends.protocol import Array, Backend
-from ppl_vae.backends.pyro import density, kernels, loops, params, sites, stock, transforms
+from ppl_vae.backends.pyro import density, kernels, loops, params, sites, stock, team, transforms
 from ppl_vae.backends.pyro.engine import PyroEngine
 from ppl_vae.backends.pyro.optimizers import make_optimizer
 from ppl_vae.backends.pyro.store import PyroStore
@@ -35,6 +35,8 @@ class PyroBackend:
     closed_form_kl = staticmethod(sites.closed_form_kl)
     point_estimate = staticmethod(sites.point_estimate)
     vectorize = staticmethod(transforms.vectorize)
+    scan = staticmethod(transforms.scan)
+    join = staticmethod(team.join)
     compile = staticmethod(transforms.compile)
     usage = staticmethod(transforms.usage)
     store = staticmethod(PyroStore)
@@ -75,6 +77,9 @@ class PyroBackend:
 
     def describe(self, device: Any) -> str:
         return torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
+
+    def memory(self, device: Any) -> int | None:
+        return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
 
     def stop_gradient(self, x: Array) -> Array:
         return x.detach()

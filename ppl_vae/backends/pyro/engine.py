@@ -22,6 +22,7 @@ from ppl_vae.backends.protocol import (
 from ppl_vae.backends.pyro.optimizers import Native
 from ppl_vae.backends.pyro.traced import Traced, first_difference
 from ppl_vae.backends.pyro.transforms import isolated, reseed
+from ppl_vae.backends.team import Team
 from ppl_vae.errors import EagerWarning
 
 
@@ -50,11 +51,15 @@ class PyroEngine:
         loss: Loss,
         make_step: Callable[[Gradient], Step],
         state: State,
-        data: Batch,
         programs: tuple[Program, ...],
         fast: bool,
+        team: Team,
+        rows: int,
     ) -> None:
-        self.state, self.data, self.device = state, data, data[0].device
+        self.state, self.device, self.team, self.rows = state, state.counter.device, team, rows
+        self.data: Batch = ()
+        # torch's CPU generator reads 32 bits of a seed, so the ranks start evenly spread in those.
+        self.seed = state.seed + team.rank * (2**32 // team.size)
         self.chunk = 2048 if self.device.type == "cuda" else 256
         self.gradient = Traced(_gradient_of(loss), programs, self.device)
         self.gradient.why_eager = "fast=False"
@@ -69,22 +74,29 @@ class PyroEngine:
             return f"eager, because {self.gradient.why_eager}"
         return "CUDA graph" if self.cuda_graph else "traced"
 
+    def load(self, data: Batch) -> None:
+        if self.cuda_graph:
+            for held, new in zip(self.data, data, strict=True):
+                held.copy_(new)
+        else:
+            self.data = data
+
     def run(self, plan: Plan, tick: Callable[[int], object]) -> dict[str, np.ndarray]:
         steps = list(zip(*(torch.as_tensor(x, device=self.device) for x in plan), strict=True))
-        with isolated(self.device, self.state.seed), torch.no_grad():
+        with isolated(self.device, self.seed), torch.no_grad():
             if self.to_trace:
                 self.to_trace = False
                 self.prepare(*steps[0])
-            saved = self.snapshot() if self.gradient.graph else None
+            saved = self.snapshot() if self.gradient.graph or self.team.size > 1 else None
             metrics = self.take(steps, tick)
-            if not self.with_inputs(self.gradient.confirm, *steps[-1]):
+            if self.team.any(not self.with_inputs(self.gradient.confirm, *steps[-1])):
                 self.cuda_graph = None
                 self.restore(saved)
                 metrics = self.take(steps, tick)
         return dict(zip(self.names, metrics.numpy(force=True).T, strict=True))
 
     def take(self, steps: list[tuple[Tensor, ...]], tick: Callable[[int], object]) -> Tensor:
-        seed, metrics = self.state.seed + int(self.state.counter), []
+        seed, metrics = self.seed + int(self.state.counter), []
         for done, inputs in enumerate(steps):
             reseed(self.device, seed + done)
             metrics.append(self.replay(*inputs) if self.cuda_graph else self.advance(*inputs))
@@ -107,19 +119,20 @@ class PyroEngine:
         return torch.stack([metrics[name] for name in self.names])
 
     def with_inputs(self, fn: Callable[..., Any], rows: Tensor, row_mask: Tensor, _: Tensor) -> Any:
-        state = self.state
+        state, rows, row_mask = self.state, rows[: self.rows], row_mask[: self.rows]
         return fn(state.weights, state.buffers, self.gather(rows), row_mask, state.counter)
 
     def prepare(self, rows: Tensor, row_mask: Tensor, rates: Tensor) -> None:
         # Trace and check on different rows, so that data frozen into the trace shows.
         self.with_inputs(self.gradient.trace, (rows + 1) % len(self.data[0]), row_mask, rates)
         self.with_inputs(self.gradient.confirm, rows, row_mask, rates)
-        if self.gradient.graph and self.device.type == "cuda" and not self.native_optimizers():
+        alone_on_gpu = self.device.type == "cuda" and self.team.size == 1
+        if self.gradient.graph and alone_on_gpu and not self.native_optimizers():
             saved, inputs = self.snapshot(), (rows, row_mask, rates)
 
             def metrics_of(step: Callable[..., Tensor]) -> Tensor:
                 self.restore(saved)
-                reseed(self.device, self.state.seed)
+                reseed(self.device, self.seed)
                 return step(*inputs)
 
             try:

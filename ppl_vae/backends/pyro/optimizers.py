@@ -3,12 +3,14 @@
 import copy
 from typing import Any
 
+import numpy as np
 import pyro
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
+from torch.utils._pytree import tree_leaves
 
-from ppl_vae.backends.protocol import Arrays, Optimizer
+from ppl_vae.backends.protocol import Arrays, Exported, Optimizer
 
 
 class Adam:
@@ -30,12 +32,20 @@ class Adam:
         )  # fmt: skip
         return weights, state
 
+    def export(self, state: Any) -> Exported:
+        return Exported(None, [x.numpy(force=True) for x in tree_leaves(state)])
+
+    def revive(self, fresh: Any, exported: Exported) -> Any:
+        for tensor, array in zip(tree_leaves(fresh), exported.arrays, strict=True):
+            tensor.copy_(torch.tensor(array))
+        return fresh
+
 
 class Native:
     """A torch optimizer or a PyroOptim. It keeps its own state, and so stands for it too."""
 
-    def __init__(self, native: Any) -> None:
-        self.native = native
+    def __init__(self, native: Any, weights: Arrays | None = None) -> None:
+        self.native, self.weights = native, weights or {}
 
     def init(self, weights: Arrays) -> "Native":
         native = self.native
@@ -49,7 +59,7 @@ class Native:
                     f"The optimizer does not hold {missing}. Pass a function of the weights, "
                     "such as optimizer=lambda weights: torch.optim.SGD(weights, lr=0.01)."
                 )
-        return Native(native)
+        return Native(native, weights)
 
     def update(
         self, weights: Arrays, gradients: Arrays, state: Any, rate: Tensor, active: Tensor | None
@@ -69,19 +79,56 @@ class Native:
         for weight in weights.values():
             weight.grad = None
 
-    def parts(self) -> list[torch.optim.Optimizer]:
+    def parts(self) -> dict[str, torch.optim.Optimizer]:
+        """Pyro makes an optimizer for each weight, on its first step."""
         if isinstance(self.native, torch.optim.Optimizer):
-            return [self.native]
-        return list(self.native.optim_objs.values())
+            return {"": self.native}
+        made = self.native.optim_objs
+        return {name: made[x] for name, x in self.weights.items() if x in made}
 
-    def snapshot(self) -> list[Any]:
-        return copy.deepcopy([part.state_dict() for part in self.parts()])
+    def snapshot(self) -> dict[str, Any]:
+        return copy.deepcopy({name: part.state_dict() for name, part in self.parts().items()})
 
-    def restore(self, snapshot: list[Any]) -> None:
-        for part in self.parts():
-            part.state.clear()
-        for part, saved in zip(self.parts(), copy.deepcopy(snapshot), strict=False):
-            part.load_state_dict(saved)
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        for name, part in self.parts().items():
+            if name in snapshot:
+                part.load_state_dict(copy.deepcopy(snapshot[name]))
+            else:
+                del self.native.optim_objs[self.weights[name]]
+
+    def export(self, state: "Native") -> Exported:
+        arrays: list[np.ndarray] = []
+        return Exported(_packed(state.snapshot(), arrays), arrays)
+
+    def revive(self, fresh: "Native", exported: Exported) -> "Native":
+        snapshot = _unpacked(*exported)
+        if unmade := {n: fresh.weights[n] for n in snapshot if n not in fresh.parts()}:
+            fresh.step(unmade, {name: torch.zeros_like(x) for name, x in unmade.items()})
+        fresh.restore(snapshot)
+        return fresh
+
+
+def _packed(value: Any, arrays: list[np.ndarray]) -> Any:
+    """JSON that keeps tuples and whole-number keys, and refers to tensors by their place."""
+    if isinstance(value, Tensor):
+        arrays.append(value.numpy(force=True))
+        return {"tensor": len(arrays) - 1}
+    if isinstance(value, dict):
+        return {"dict": [[key, _packed(x, arrays)] for key, x in value.items()]}
+    if isinstance(value, list | tuple):
+        return {"list" if type(value) is list else "tuple": [_packed(x, arrays) for x in value]}
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _unpacked(form: Any, arrays: list[np.ndarray]) -> Any:
+    if not isinstance(form, dict):
+        return form
+    ((kind, content),) = form.items()
+    if kind == "tensor":
+        return torch.tensor(arrays[content])
+    if kind == "dict":
+        return {key: _unpacked(x, arrays) for key, x in content}
+    return (list if kind == "list" else tuple)(_unpacked(x, arrays) for x in content)
 
 
 def make_optimizer(native: Any) -> Optimizer:

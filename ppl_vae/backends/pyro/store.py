@@ -185,8 +185,9 @@ class PyroStore:
 
         return exposed
 
-    def place(self, array: Any) -> Tensor:
-        return as_tensor(array, self.device, self.float_dtype)
+    def place(self, array: Any, compact: bool = False) -> Tensor:
+        half = compact and array.dtype == "float16"
+        return as_tensor(array, self.device, torch.float16 if half else self.float_dtype)
 
     def assign(self, arrays: Arrays) -> None:
         targets = self.weights | self.buffers | self.constants

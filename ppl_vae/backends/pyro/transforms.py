@@ -80,6 +80,14 @@ def vectorize(fn: Callable[[Any], Any], inputs: Any, count: int, noise: str) -> 
     return tree_map(lambda *xs: torch.stack(xs), *runs)
 
 
+def scan(body: Callable[[Any, Any], Any], carry: Any, inputs: Any) -> Any:
+    outputs = []
+    for parts in zip(*inputs, strict=True):
+        carry, output = body(carry, parts)
+        outputs.append(output)
+    return carry, tree_map(lambda *xs: torch.stack(xs).mean(0), *outputs)
+
+
 def autograd_leaves(outputs: Any) -> dict[int, Tensor]:
     """The tensors that a backward pass from `outputs` would reach, by id."""
     tensors = [x for x in tree_leaves(outputs) if isinstance(x, Tensor) and x.requires_grad]
