@@ -3,26 +3,25 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from ppl_vae.backends import Array
+from ppl_vae.backends import Array, Batch
 from ppl_vae.errors import ProgramError, require_count
-from ppl_vae.likelihoods import Bernoulli, Likelihood, Normal, get_likelihood
+from ppl_vae.likelihoods import Bernoulli, Likelihood, Normal
+from ppl_vae.models.family import Conditioning, Family
 from ppl_vae.nets.guides import make_head
 from ppl_vae.nets.heads import normal_head, standard_normal
-from ppl_vae.nets.pairs import Networks, read_sizes
+from ppl_vae.nets.pairs import Networks
 from ppl_vae.nets.priors import VampPrior, make_prior
-from ppl_vae.vae import VAE
+from ppl_vae.nets.shifts import shifted_normal
 
 
-class GaussianVAE(VAE):
+class GaussianVAE(Family):
     """P_pri(z) = N(0, I), P_enc(z | y) = N(loc(y), scale(y)^2), P_dec(y | z) = likelihood(dec(z)).
 
     Args:
         shape: the shape of one example.
         latent: the length of z.
-        likelihood: "bernoulli" (the default), "normal", or an object from `ppl_vae.likelihoods`.
-        network: "mlp", or "conv" for (height, width) and (height, width, channels).
+        likelihood: "bernoulli" (the default), or a name or object from `ppl_vae.likelihoods`.
+        network: "mlp", or "conv" for images, with their channels first, last or left out.
         hidden: the encoder's widths or channels; the decoder mirrors them.
         encoder_hidden: other widths for the encoder alone.
         guide: "diagonal"; "low_rank", which adds `rank` directions of covariance; or "flow",
@@ -34,6 +33,8 @@ class GaussianVAE(VAE):
         decoder: your own module, from z to logits, to means or to a distribution.
         unit_variance: the lecture's form, in which encoder and decoder have variance 1, and so
             -ELBO = |loc(y)|^2 / 2 + E|y - dec(loc(y) + eps)|^2 / 2 + (d / 2) ln 2 pi.
+        missing: NaN and masked entries are missing values, and the encoder sees which they are.
+        condition: a number of labels, or a `Condition`. The data is then a tuple.
         binarize: "dynamic" or "threshold", for grey images under a Bernoulli.
     """
 
@@ -55,61 +56,60 @@ class GaussianVAE(VAE):
         encoder: Any = None,
         decoder: Any = None,
         unit_variance: bool = False,
+        missing: bool = False,
+        condition: Conditioning = None,
         binarize: str | None = None,
         backend: str = "pyro",
         seed: int = 0,
     ) -> None:
-        self.shape, self.latent = read_sizes("shape", shape), require_count("latent", latent)
-        self.unit_variance = unit_variance
+        self.latent, self.unit_variance = require_count("latent", latent), unit_variance
         if unit_variance and likelihood not in (None, "normal"):
             raise ValueError("unit_variance fixes the likelihood as N(., 1). Leave likelihood out.")
         if unit_variance and guide != "diagonal":
             raise ValueError("unit_variance fixes the guide as N(., I). Leave guide out.")
+        likelihood = Normal(scale=1.0) if unit_variance else likelihood or "bernoulli"
+        self.declare(shape, likelihood, missing, condition, spatial=network == "conv")
         networks = Networks(self.shape, network, hidden, activation, seed)
         self.head = make_head(guide, networks.rng, latent, rank, flow_layers)
         outputs = (latent if unit_variance else 2 * latent) + (self.head.extra if self.head else 0)
-        encoders = networks
-        if encoder_hidden is not None:
-            encoders = Networks(self.shape, network, encoder_hidden, activation, seed)
-            encoders.rng = networks.rng
+        encoders = self.encoders(networks, encoder_hidden)
         self.encoder = encoders.encoder(outputs) if encoder is None else encoder
-        likelihood = Normal(scale=1.0) if unit_variance else likelihood or "bernoulli"
-        self.likelihood = get_likelihood(likelihood, self.shape)
         if decoder is None:
-            decoder = networks.decoder(latent, self.likelihood.output_shape)
+            inputs = latent + self.condition.width("decoder")
+            decoder = networks.decoder(inputs, self.likelihood.output_shape)
         self.decoder = decoder
         bounded = isinstance(self.likelihood, Bernoulli)
-        self.prior = make_prior(prior, networks.rng, latent, components, self.shape, bounded)
-        super().__init__(
-            self.model,
-            self.guide,
-            backend,
-            binarize=binarize,
-            encoder_owns=("encoder",) if prior == "vamp" else (),
-            example=np.zeros(self.shape, np.float32),
-            seed=seed,
-        )
+        self.prior = make_prior(prior, networks.rng, latent, components, encoders.shape, bounded)
+        self.shift = self.prior_shift(networks.rng, 2 * latent)
+        if self.prior and self.shift:
+            raise ValueError(
+                f"prior={prior!r} takes no condition. Use prior='normal', or condition the rest: "
+                "Condition(..., parts=('encoder', 'decoder'))."
+            )
+        owned = ("encoder",) if prior == "vamp" else ()
+        self.assemble(backend, seed, binarize=binarize, encoder_owns=owned)
 
-    def model(self, y: Array) -> Array:
+    def model(self, y: Array, *given: Array) -> Array:
         ppl = self.ppl
         decoder = ppl.module("decoder", self.decoder)
-        likelihood = ppl.module("likelihood", self.likelihood)
-        prior = self._prior(like=y)
+        prior = self._prior(y, given)
         with ppl.plate("data", y.shape[0]):
             z = ppl.sample("z", prior)
-            return ppl.sample("y", likelihood(decoder(z)), obs=y)
+            return self.observe(decoder(self.code(z, given)), y, given)
 
-    def guide(self, y: Array) -> Array:
+    def guide(self, y: Array, *given: Array) -> Array:
         ppl = self.ppl
         encoder = ppl.module("encoder", self.encoder)
         head = ppl.module("guide", self.head) if self.head else self._normal
         with ppl.plate("data", y.shape[0]):
-            return ppl.sample("z", head(encoder(self.likelihood.features(y))))
+            return ppl.sample("z", head(encoder(self.features(y, given))))
 
     def _normal(self, output: Any) -> Any:
         return normal_head(self.ppl, output, self.latent, self.unit_variance)
 
-    def _prior(self, like: Array) -> Any:
+    def _prior(self, like: Array, given: Batch) -> Any:
+        if self.shift:
+            return shifted_normal(self.ppl, self.shifted(0.0, self.shift, given))
         if self.prior is None:
             return standard_normal(self.ppl, self.latent, like)
         prior = self.ppl.module("prior", self.prior)

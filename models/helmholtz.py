@@ -7,13 +7,13 @@ import numpy as np
 
 from ppl_vae.backends import Array
 from ppl_vae.errors import require_count
-from ppl_vae.likelihoods import Likelihood, get_likelihood
+from ppl_vae.likelihoods import Likelihood
+from ppl_vae.models.family import Conditioning, Family
 from ppl_vae.nets import MLP
 from ppl_vae.nets.pairs import read_sizes
-from ppl_vae.vae import VAE
 
 
-class HelmholtzMachine(VAE):
+class HelmholtzMachine(Family):
     """y <-> z1 <-> ... <-> zN, where each z is a layer of bits and each arrow is logistic.
 
     P_gen = P_pri(zN) P_dec(z(N-1) | zN) ... P_dec(y | z1), a sigmoid belief net, and the encoder
@@ -30,39 +30,42 @@ class HelmholtzMachine(VAE):
         layers: int | Sequence[int] = (200, 200, 200),
         likelihood: str | Likelihood = "bernoulli",
         *,
+        missing: bool = False,
+        condition: Conditioning = None,
         binarize: str | None = None,
         backend: str = "pyro",
         seed: int = 0,
     ) -> None:
-        self.shape, self.layers = read_sizes("shape", shape), read_sizes("layers", layers)
+        self.declare(shape, likelihood, missing, condition)
+        self.layers = read_sizes("layers", layers)
         if not (self.shape and self.layers):
             raise ValueError("shape and layers each need at least one entry.")
         rng = np.random.default_rng(require_count("seed", seed, least=0))
-        steps = list(itertools.pairwise([self.shape, *((size,) for size in self.layers)]))
+        steps = list(itertools.pairwise([self.encoder_shape, *((size,) for size in self.layers)]))
         self.up = [MLP(rng, below, (), above, "sigmoid") for below, above in steps]
-        self.likelihood = get_likelihood(likelihood, self.shape)
-        steps[0] = self.likelihood.output_shape, steps[0][1]
-        self.down = [MLP(rng, above, (), below, "sigmoid") for below, above in steps]
-        example = np.zeros(self.shape, np.float32)
-        super().__init__(
-            self.model, self.guide, backend, binarize=binarize, example=example, seed=seed
+        steps[0], extra = (
+            (self.likelihood.output_shape, steps[0][1]),
+            self.condition.width("decoder"),
         )
+        self.down = [MLP(rng, (above[0] + extra,), (), below, "sigmoid") for below, above in steps]
+        self.shift = self.prior_shift(rng, self.layers[-1])
+        self.assemble(backend, seed, binarize=binarize)
 
-    def model(self, y: Array) -> Array:
+    def model(self, y: Array, *given: Array) -> Array:
         ppl = self.ppl
         down = [ppl.module(f"decoder.{level}", net) for level, net in enumerate(self.down)]
-        likelihood = ppl.module("likelihood", self.likelihood)
         output = ppl.param("prior.logits", np.zeros(self.layers[-1], np.float32))
+        output = self.shifted(output, self.shift, given)
         with ppl.plate("data", y.shape[0]):
             for level in reversed(range(len(down))):
                 z = ppl.sample(f"z{level + 1}", ppl.dist.Bernoulli(logits=output).to_event(1))
-                output = down[level](z)
-            return ppl.sample("y", likelihood(output), obs=y)
+                output = down[level](self.code(z, given))
+            return self.observe(output, y, given)
 
-    def guide(self, y: Array) -> None:
+    def guide(self, y: Array, *given: Array) -> None:
         ppl = self.ppl
         up = [ppl.module(f"encoder.{level}", net) for level, net in enumerate(self.up)]
         with ppl.plate("data", y.shape[0]):
-            z = self.likelihood.features(y)
+            z = self.features(y, given)
             for level, net in enumerate(up):
                 z = ppl.sample(f"z{level + 1}", ppl.dist.Bernoulli(logits=net(z)).to_event(1))

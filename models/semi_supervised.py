@@ -14,6 +14,8 @@ from ppl_vae.data import Columns
 from ppl_vae.errors import DataError, require_count
 from ppl_vae.likelihoods import Likelihood
 from ppl_vae.models.categorical import CategoricalVAE
+from ppl_vae.models.conditions import Condition
+from ppl_vae.models.family import Conditioning
 from ppl_vae.nets.classes import one_hot
 
 UNKNOWN = -1
@@ -25,7 +27,8 @@ class SemiSupervisedVAE(CategoricalVAE):
 
     A label of -1 or NaN is unknown. Such a row is scored by P_gen(y), with the class summed out
     under a uniform prior; a labeled row is scored by P_gen(y | k). Training adds
-    -alpha ln P_enc(k | y) for each labeled row, which reaches no score.
+    -alpha ln P_enc(k | y) for each labeled row, which reaches no score. Covariates and a size
+    factor follow the labels, which must then be there.
     """
 
     def __init__(
@@ -39,32 +42,42 @@ class SemiSupervisedVAE(CategoricalVAE):
         network: str = "mlp",
         hidden: int | Sequence[int] | None = None,
         activation: str = "silu",
+        missing: bool = False,
+        condition: Conditioning = None,
         binarize: str | None = None,
         backend: str = "pyro",
         seed: int = 0,
     ) -> None:
         if not 0 <= alpha < float("inf"):
             raise ValueError(f"alpha must be finite and not negative, not {alpha!r}.")
+        if Condition.of(condition).classes:
+            raise ValueError("Its labels are its classes. Pass others one-hot, as covariates.")
         self.alpha = alpha
         super().__init__(
             shape, classes, latent, likelihood,
             network=network, hidden=hidden, activation=activation, binarize=binarize,
-            backend=backend, seed=seed,
+            missing=missing, condition=condition, backend=backend, seed=seed,
         )  # fmt: skip
 
-    def model(self, y: Array, labels: Array | None = None) -> Array:
-        uniform = self.ppl.xp.zeros(self.classes, device=device(y))
-        return self.model_given(y, self.unless_known(labels, uniform))
+    def assemble(self, backend: str, seed: int, *own: np.ndarray, **options: Any) -> None:
+        own = (np.array(UNKNOWN),) if self.given else ()
+        super().assemble(backend, seed, *own, **options)
 
-    def guide(self, y: Array, labels: Array | None = None) -> None:
+    def model(self, y: Array, labels: Array | None = None, *given: Array) -> Array:
+        uniform = self.ppl.xp.zeros(self.classes, device=device(y))
+        return self.model_given(
+            y, given, self.unless_known(labels, self.shifted(uniform, self.shift, given))
+        )
+
+    def guide(self, y: Array, labels: Array | None = None, *given: Array) -> None:
         ppl = self.ppl
-        logits = self.class_logits(y)
+        logits = self.class_logits(y, given)
         if labels is not None:
             surprise = logsumexp(ppl, logits, -1) - logits
             cost = ppl.xp.sum(one_hot(ppl, self.classes, labels) * surprise, axis=-1)
             with ppl.plate("data", y.shape[0]):
                 ppl.penalty("classification", self.alpha * cost, in_guide=True)
-        self.guide_given(y, self.unless_known(labels, logits))
+        self.guide_given(y, given, self.unless_known(labels, logits))
 
     def unless_known(self, labels: Array | None, logits: Array) -> Array:
         if labels is None:
@@ -73,29 +86,34 @@ class SemiSupervisedVAE(CategoricalVAE):
         return self.ppl.xp.where(labels[:, None] == UNKNOWN, logits, certain)
 
     def clean(self, columns: Columns) -> Columns:
-        if len(columns) == 1:
+        if len(columns) == 1 and not self.given:
             return columns
+        given = self.clean_given(columns[2:], ("y", "labels"))
         labels = np.nan_to_num(columns[1].astype(float), nan=UNKNOWN)
         labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
         wrong = labels[~np.isin(labels, np.arange(UNKNOWN, self.classes))]
-        if len(columns) > 2 or labels.ndim > 1 or wrong.size:
+        if labels.ndim > 1 or wrong.size:
             found = f"hold {wrong[0]:g}" if wrong.size else f"have shape {labels.shape}"
             raise DataError(
                 f"Pass (y, labels), with one label a row from 0 to {self.classes - 1}, and -1 or "
                 f"NaN where it is unknown. The labels {found}."
             )
-        return columns[0], labels.astype(np.int64)
+        return columns[0], labels.astype(np.int64), *given
 
-    def generate(self, n: int | None = None, *, label: Any = None, **options: Any) -> Any:
-        """As `VAE.generate`; `label` is one class, or one for each example."""
-        if label is not None:
-            labels = np.atleast_1d(label)
-            options["like"] = np.zeros((len(labels), *self.shape), np.float32), labels
-        return super().generate(n, **options)
+    def condition_examples(self, given: dict[str, Any]) -> dict[str, np.ndarray]:
+        """`generate` takes a `label`, which may be left out."""
+        if given:
+            given.setdefault("label", UNKNOWN)
+        return ({"label": np.array(UNKNOWN)} if "label" in given else {}) | self.given
+
+    def _unlabeled(self, y: Any) -> Any:
+        if not isinstance(y, tuple):
+            return y
+        return (y[0], np.full(len(y[1]), UNKNOWN), *y[2:]) if self.given else y[0]
 
     def class_probabilities(self, y: Any, *, seed: int = 0) -> np.ndarray:
         """P_enc(k | y), as (examples, classes)."""
-        data = self._admit(y[0] if isinstance(y, tuple) else y)
+        data = self._admit(self._unlabeled(y))
         seed = require_count("seed", seed, least=0)
         return sampling.over_rows(data, _probabilities, (), {}, seed)["k"]
 

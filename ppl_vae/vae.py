@@ -16,10 +16,11 @@ import numpy as np
 from ppl_vae import checkpoint
 from ppl_vae.backends import Backend, get_backend
 from ppl_vae.backends.protocol import Program
-from ppl_vae.core import sampling
+from ppl_vae.core import imputation, sampling
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.runtime import Runtime
 from ppl_vae.data import Columns, Intake, blank
+from ppl_vae.data.frames import like_frame
 from ppl_vae.data.images import laid_out
 from ppl_vae.errors import CheckpointError, require_choice, require_count
 
@@ -133,15 +134,15 @@ class VAE:
             "training": self.training_programs(),
             "bound": bound and bound[1:],
         }
-        arguments = _data_arguments(model, kwargs or {})
-        intake = Intake(binarize=binarize, arguments=arguments)
+        arguments, open_ended = _data_arguments(model, kwargs or {})
+        intake = Intake(binarize=binarize, arguments=None if open_ended else arguments or None)
         if example is not None:
             parts = example if isinstance(example, tuple) else (example,)
             example = tuple(np.asarray(part)[None] for part in parts)
             floats = tuple(i for i, part in enumerate(example) if part.dtype.kind == "f")
             intake = Intake(
                 example[0].shape[1:], binarize, floats, self.clean, self.adapt,
-                max(arguments or 0, len(example)), self.missing,
+                max(arguments, len(example)), self.missing,
             )  # fmt: skip
         self.runtime = Runtime(
             backend,
@@ -227,6 +228,24 @@ class VAE:
         drawn = self._over(data, sampling.decode, settings, {}, seed)
         return self.present(sampling.as_data(data, drawn), data)
 
+    def impute(
+        self, y: Any, *, draws: int = 1000, mean: bool = True, seed: int | None = None
+    ) -> Any:
+        """A copy of `y` whose missing values are filled, from `draws` weighted draws of z.
+
+        A hole gets E[y | observed values], or its likeliest class. With `mean=False` a row's holes
+        get one joint draw, so that repeated calls give multiple imputations.
+        """
+        data, filled = self._imputed(y, draws, mean, seed)
+        result = self.present(filled if len(filled) > 1 else filled[0], data)
+        return like_frame(result, y, self.runtime.column_names)
+
+    def _imputed(
+        self, y: Any, draws: int, mean: bool, seed: int | None
+    ) -> tuple[Admitted, Columns]:
+        data, draws = self._admit(y), require_count("draws", draws)
+        return data, imputation.impute(data, draws, mean, self._seed(seed))
+
     def generator_joint(
         self, n: int | None = None, *, like: Any = None, seed: int | None = None
     ) -> dict[str, np.ndarray]:
@@ -276,8 +295,10 @@ class VAE:
     def _over(
         self, data: Admitted, fn: Any, settings: Any, latents: Any, seed: int | None
     ) -> dict[str, np.ndarray]:
-        seed = self.runtime.next_seed() if seed is None else require_count("seed", seed, least=0)
-        return sampling.over_rows(data, fn, settings, latents, seed)
+        return sampling.over_rows(data, fn, settings, latents, self._seed(seed))
+
+    def _seed(self, seed: int | None) -> int:
+        return self.runtime.next_seed() if seed is None else require_count("seed", seed, least=0)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint folder. An earlier one there is replaced whole or not at all.
@@ -349,17 +370,20 @@ class _Exposed:
         return exposed(*args, **self.runtime.kwargs[True] | kwargs)
 
 
-def _data_arguments(program: Program, kwargs: Mapping[str, Any]) -> int | None:
-    """How many arguments are data: one with a default other than None is a setting."""
+def _data_arguments(program: Program, kwargs: Mapping[str, Any]) -> tuple[int, bool]:
+    """How many named arguments are data, and whether more may follow.
+
+    One with a default other than None is a setting.
+    """
     count = 0
     for parameter in inspect.signature(program).parameters.values():
         if parameter.kind is parameter.VAR_POSITIONAL:
-            return None
+            return count, True
         is_setting = parameter.default is not parameter.empty and parameter.default is not None
         if is_setting or parameter.kind >= parameter.KEYWORD_ONLY or parameter.name in kwargs:
             break
         count += 1
-    return count or None
+    return count, False
 
 
 def _names(names: Iterable[str]) -> tuple[str, ...]:

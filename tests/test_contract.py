@@ -58,9 +58,11 @@ CASES = {
     ),
 }
 
+NOT_OVER_ARRAYS = {"Condition", "TabularVAE"}  # test_tabular.py holds that one to the same
+
 
 def test_every_family_has_a_case():
-    assert {case[0].__name__ for case in CASES.values()} == set(models.__all__)
+    assert {case[0].__name__ for case in CASES.values()} == set(models.__all__) - NOT_OVER_ARRAYS
 
 
 @pytest.fixture(params=CASES)

@@ -127,8 +127,9 @@ def test_ctrl_c_saves_the_run_and_a_finished_run_is_not_repeated(fit, tmp_path):
         run(vae, steps=400, lr=functools.partial(rate, fail=True))
     assert run(vae, steps=400, lr=rate).resumed_at == 256
     vae.save(tmp_path)
+    vae = row_counter(PYRO)
     with pytest.warns(UserWarning, match="is finished"):
-        assert len(run(vae := row_counter(PYRO), steps=400, lr=rate).loss) == 400
+        assert len(run(vae, steps=400, lr=rate).loss) == 400
     assert float(vae.params["w"][0]) == pytest.approx(-4, rel=1e-3)
     assert run(vae, steps=410, lr=rate).resumed_at == 400  # the rate does not depend on the length
 
@@ -238,7 +239,7 @@ def test_a_run_of_bad_steps_names_the_site_and_keeps_the_last_good_state(fit, tm
             PYRO.sample("height", PYRO.dist.Normal(0.0, scale), obs=y)
 
     vae = pv.VAE(model, lambda y: None)
-    with pytest.raises(FloatingPointError, match="step 12.*site 'height'"), pytest.warns():
+    with pytest.raises(FloatingPointError, match=r"step 12.*site 'height'"), pytest.warns():
         fit(vae, [0.0], steps=50, lr=1.0, checkpoint=tmp_path)
     saved = pv.VAE(model, lambda y: None).load_weights(tmp_path)
     assert np.isfinite(float(vae.params["scale"]))

@@ -113,7 +113,7 @@ def _remedy(site: Site, fact: Arrays, value: float) -> str:
     )
     return (
         f"and a Bernoulli takes only 0 and 1. {rescale} them, as the VAE's "
-        "binarize='dynamic' does, or choose a likelihood for grey values."
+        "binarize='dynamic' does, or choose likelihood='continuous_bernoulli'."
     )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from ppl_vae.backends import Array, Batch
 from ppl_vae.data.arrays import Columns, descends_from, is_frame, require_examples, to_host
 from ppl_vae.data.datasets import Enough, Indexed, Stream, parts_of
+from ppl_vae.data.frames import in_order
 from ppl_vae.data.images import laid_out, same_image
 from ppl_vae.data.sources import Converted, Stored, sample_rows, source_of, take
 from ppl_vae.errors import DataError
@@ -83,7 +84,7 @@ class Intake:
             what = f"Argument {index} of the data" if len(parts) > 1 else "The data"
             to_array = functools.partial(to_host, what=what, holes=self.missing or index > 0)
             if index == 0 and names and is_frame(part):
-                part = _in_order(part, names)
+                part = in_order(part, names)
             if lazily and _is_stored(part):
                 columns += Stored(part, to_array).columns()
             else:
@@ -152,22 +153,3 @@ def _is_stored(array: Any) -> bool:
         return False
     on_disk = isinstance(array, np.memmap) or hasattr(type(array), "chunks")
     return on_disk or hasattr(array, "tocsr") or math.prod(shape) > MOST_VALUES_CONVERTED_AT_ONCE
-
-
-def column_names(data: Any) -> list[str] | None:
-    """Those of a DataFrame that is the first argument."""
-    first = data[0] if isinstance(data, tuple) and data else data
-    return list(map(str, first.columns)) if is_frame(first) else None
-
-
-def _in_order(frame: Any, names: list[str]) -> Any:
-    found = list(map(str, frame.columns))
-    if found == names:
-        return frame
-    if sorted(found) != sorted(names) or len(set(names)) < len(names):
-        raise DataError(
-            f"The DataFrame lacks the columns {[n for n in names if n not in found]} that this VAE "
-            f"was trained on, and adds {[n for n in found if n not in names]}. Pass the same "
-            "columns, each once, or frame.to_numpy() to go by position."
-        )
-    return frame.iloc[:, [found.index(name) for name in names]]

@@ -1,41 +1,66 @@
 """Real values."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from array_api_compat import array_namespace, device
 
 from ppl_vae.backends import Array
-from ppl_vae.likelihoods.base import Likelihood
+from ppl_vae.likelihoods.base import GAIN, Likelihood
 
-# Adam moves a weight by about its rate each step; without a gain the scale lags the networks.
-GAIN = 10.0
+Setting = float | Sequence[float]
+"""One number, or one for each feature along the last axis."""
+
+
+def _times(x: Array, setting: Setting, power: int = 1) -> Array:
+    return x if setting == 1 else x * _array(setting, x) ** power
+
+
+def _array(setting: Setting, like: Array) -> Any:
+    if isinstance(setting, float):
+        return setting
+    return array_namespace(like).asarray(setting, dtype=like.dtype, device=device(like))
 
 
 @dataclass
 class Normal(Likelihood, name="normal"):
-    """y ~ N(output, scale^2), with a fixed `scale`, or a learned one of floor + exp(10 w).
+    """y / unit ~ N(output, scale^2), with a fixed `scale`, or a learned one of floor + exp(10 w).
 
-    A vector learns one scale for each feature, and an image one in all.
+    A vector learns one scale for each feature, and an image one in all. `unit` is the size of the
+    data; the density is that of y itself.
     """
 
     scale: float | None = None
-    floor: float = 1e-3
+    floor: Setting = 1e-3
+    unit: Setting = 1.0
     if TYPE_CHECKING:
         raw_scale: Array = field(init=False)
 
     def __post_init__(self) -> None:
-        if not (self.floor > 0 and (self.scale is None or self.scale > 0)):
-            raise ValueError(f"scale and floor must be positive, not {self.scale}, {self.floor}.")
+        floor, unit = np.asarray(self.floor, float), np.asarray(self.unit, float)
+        if not (floor.min() > 0 and unit.min() > 0 and (self.scale is None or self.scale > 0)):
+            raise ValueError(f"scale, floor and unit must be positive, unlike in {self}.")
+        # Not arrays, which would be weights.
+        self.floor, self.unit = (tuple(x.tolist()) if x.ndim else float(x) for x in (floor, unit))
 
     def sized(self, shape: tuple[int, ...]) -> Self:
         sized = super().sized(shape)
         if self.scale is None:
-            sized.raw_scale = np.zeros(shape if len(shape) == 1 else (1,), np.float32)
+            sized.raw_scale = sized.for_each_feature()
         return sized
 
-    def elementwise(self, output: Array) -> Any:
+    def features(self, y: Array) -> Array:
+        return _times(y, self.unit, -1)
+
+    def loc_and_scale(self, output: Array) -> tuple[Array, Array]:
         xp = self.ppl.xp
         if self.scale is None:
-            return self.ppl.dist.Normal(output, self.floor + xp.exp(GAIN * self.raw_scale))
-        return self.ppl.dist.Normal(output, xp.full((1,), self.scale, dtype=output.dtype))
+            scale = _array(self.floor, output) + xp.exp(GAIN * self.raw_scale)
+        else:
+            scale = xp.full((1,), self.scale, dtype=output.dtype)
+        return _times(output, self.unit), _times(scale, self.unit)
+
+    def elementwise(self, output: Array) -> Any:
+        return self.ppl.dist.Normal(*self.loc_and_scale(output))

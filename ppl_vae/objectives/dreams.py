@@ -41,11 +41,17 @@ class Dreamer:
             for name, site in trace.of_kind("observed").items()
             if site.plate(programs.plate) and not site.training_only
         }
-        if any(site.mask is not None for site in sites.values()):
+        masked = any(site.mask is not None for site in sites.values())
+        if masked:
             real = programs.trace(programs.model, batch, trace.values("latent"), score=False).sites
             sites = {name: _behind_mask(xp, site, real[name]) for name, site in sites.items()}
         observed = {name: rows_first(xp, site, programs.plate) for name, site in sites.items()}
         dreamed = tuple(map(ppl.stop_gradient, self.arguments(xp, observed, batch)))
+        if masked:  # the site may hold a filling, where the guide must see the hole
+            pairs = zip(batch, dreamed, strict=True)
+            dreamed = tuple(
+                xp.where(xp.isnan(y), y, x) if x.dtype == y.dtype else x for y, x in pairs
+            )
         return dreamed, trace.values("latent")
 
     def arguments(self, xp: Any, observed: Arrays, batch: Batch) -> Batch:

@@ -9,7 +9,7 @@ from ppl_vae.backends.team import Team
 from ppl_vae.core import sampling
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.data import source_of
-from ppl_vae.data.intake import column_names
+from ppl_vae.data.frames import column_names
 from ppl_vae.errors import DataError, ProgramError
 from ppl_vae.objectives import Objective
 from ppl_vae.objectives.stock import as_objective

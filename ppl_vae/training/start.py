@@ -19,7 +19,7 @@ def start_state(
 ) -> State:
     """The VAE's present weights, after its `start`; in a team, those of the first process."""
     store = vae.runtime.store
-    if recipe.first_step == 0 and not simulated and type(vae).start is not VAE.start:
+    if recipe.first_step == 0 and not simulated:
         count = min(len(data), max(1, START_VALUES // data.layout.drawn_per_example))
         source = source_of(data.columns)
         count = min(count, MOST_START_ROWS_OF_A_SOURCE) if source and source.runs_code else count

@@ -34,6 +34,7 @@ class NumPyroBackend:
     closed_form_kl = staticmethod(sites.closed_form_kl)
     point_estimate = staticmethod(sites.point_estimate)
     vectorize = staticmethod(transforms.vectorize)
+    lgamma = staticmethod(jax.lax.lgamma)
     scan = staticmethod(transforms.scan)
     join = staticmethod(team.join)
     compile = staticmethod(transforms.compile)

@@ -35,6 +35,7 @@ class PyroBackend:
     closed_form_kl = staticmethod(sites.closed_form_kl)
     point_estimate = staticmethod(sites.point_estimate)
     vectorize = staticmethod(transforms.vectorize)
+    lgamma = staticmethod(torch.lgamma)
     scan = staticmethod(transforms.scan)
     join = staticmethod(team.join)
     compile = staticmethod(transforms.compile)

@@ -1,0 +1,171 @@
+"""What the families over arrays share: layouts, missing values, conditions and size factors."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ppl_vae.backends import Array, Batch
+from ppl_vae.backends.site import pad_right
+from ppl_vae.data import Columns, to_host
+from ppl_vae.data.images import channels_last
+from ppl_vae.errors import DataError
+from ppl_vae.likelihoods import Likelihood, get_likelihood
+from ppl_vae.models.conditions import Condition
+from ppl_vae.nets import Linear
+from ppl_vae.nets.classes import joined
+from ppl_vae.nets.pairs import Networks, read_sizes
+from ppl_vae.nets.shifts import make_shift
+from ppl_vae.vae import VAE
+
+Conditioning = int | dict[str, Any] | Condition | None
+
+
+class Family(VAE):
+    """Its programs take `(y, *given)`, where `given` is the condition and then any size factor.
+
+    A subclass calls `declare`, builds its networks, and calls `assemble`. Its guide reads the data
+    through `features`, and its model ends in `observe`.
+    """
+
+    def declare(
+        self,
+        shape: int | Sequence[int],
+        likelihood: str | Likelihood,
+        missing: bool = False,
+        condition: Conditioning = None,
+        spatial: bool = False,
+    ) -> None:
+        """`spatial` networks take images, whose channels then go last inside."""
+        self.given_shape = read_sizes("shape", shape)
+        self.shape = channels_last(self.given_shape) if spatial else self.given_shape
+        self.likelihood = get_likelihood(likelihood, self.shape)
+        self.missing, self.condition, self.spatial = bool(missing), Condition.of(condition), spatial
+        self.given = self.condition.example()
+        if getattr(self.likelihood, "size_factor", False):
+            self.given["size"] = np.ones((), np.float32)
+
+    def assemble(self, backend: str, seed: int, *own: np.ndarray, **options: Any) -> None:
+        """`own` are examples of the family's own arguments between y and `given`."""
+        example = (np.zeros(self.shape, np.float32), *own, *self.given.values())
+        super().__init__(self.model, self.guide, backend, example=example, seed=seed, **options)
+
+    @property
+    def encoder_shape(self) -> tuple[int, ...]:
+        """What `features` gives for one example."""
+        depth, extra = self.likelihood.depth + self.missing, self.condition.width("encoder")
+        if depth == 1 and not extra:
+            return self.shape
+        if self.spatial:
+            return (*self.shape[:2], math.prod(self.shape[2:]) * depth + extra)
+        return (math.prod(self.shape) * depth + extra,)
+
+    def encoders(self, networks: Networks, hidden: int | Sequence[int] | None = None) -> Networks:
+        """Networks from `features`, on the same stream of random numbers."""
+        encoders = dataclasses.replace(
+            networks, shape=self.encoder_shape, hidden=networks.hidden if hidden is None else hidden
+        )
+        encoders.rng = networks.rng
+        return encoders
+
+    def features(self, y: Array, given: Batch) -> Array:
+        """The data, its mask and the condition; further channels of an image, or one vector."""
+        x = self.likelihood.encoded(y, self.missing)
+        if self.encoder_shape == self.shape:
+            return x
+        grid = self.encoder_shape[:-1]
+        x = x.reshape(len(y), *grid, -1)
+        if not self.condition.width("encoder"):
+            return x
+        vector = self.condition.vector(self.ppl, given)
+        return joined(self.ppl, x, vector.reshape(len(y), *[1] * len(grid), -1))
+
+    def code(self, z: Array, given: Batch) -> Array:
+        """A latent vector, and after it the condition if the decoder sees that."""
+        wanted = self.condition.width("decoder")
+        return joined(self.ppl, z, self.condition.vector(self.ppl, given)) if wanted else z
+
+    def prior_shift(self, rng: np.random.Generator, outputs: int) -> Linear | None:
+        """A layer from the condition to the prior's parameters, if the prior sees it."""
+        return make_shift(rng, self.condition.width("prior"), outputs)
+
+    def shifted(self, parameters: Array, shift: Linear | None, given: Batch) -> Array:
+        if shift is None:
+            return parameters
+        vector = self.condition.vector(self.ppl, given)
+        return parameters + self.ppl.module("prior.shift", shift)(vector)
+
+    def observe(self, output: Any, y: Array, given: Batch, batch_dims: int = 1) -> Array:
+        """Inside the data plate, the site "y" for a decoder's output."""
+        ppl = self.ppl
+        likelihood = ppl.module("likelihood", self.likelihood)
+        if "size" in self.given:
+            likelihood.log_size = pad_right(ppl.xp.log(given[-1] + 1e-30), len(self.shape))
+        return likelihood.observe("y", output, y, self.missing, batch_dims)
+
+    def adapt(self, data: Any) -> Any:
+        if self.condition.classes and isinstance(data, tuple) and len(data) > 1:
+            return (data[0], self.condition.numbered(data[1]), *data[2:])
+        return data
+
+    def clean(self, columns: Columns) -> Columns:
+        return (columns[0], *self.clean_given(columns[1:], ("y",)))
+
+    def clean_given(self, given: Columns, before: tuple[str, ...]) -> Columns:
+        if len(given) != len(self.given):
+            raise DataError(
+                f"This VAE's data is ({', '.join([*before, *self.given])}), and it was given "
+                f"{len(before) + len(given)} arrays. Pass those, or change its condition=."
+            )
+        return tuple(map(self.condition.checked, self.given, given))
+
+    def start(self, batch: Columns) -> None:
+        size = batch[-1] if "size" in self.given else None
+        weights = self.runtime.store.weights
+        for name, value in self.likelihood.start(batch[0], size).items():
+            if not self.ppl.to_numpy(weights[f"likelihood.{name}"]).any():  # or it has been trained
+                self.runtime.store.assign({f"likelihood.{name}": value})
+
+    def generate(
+        self, n: int | None = None, *, like: Any = None, mean: bool = False,
+        seed: int | None = None, **given: Any,
+    ) -> Any:  # fmt: skip
+        """As `VAE.generate`. `label`, `covariates` and `size` hold one entry, or one a row."""
+        return super().generate(n, like=self._like(like, given, n), mean=mean, seed=seed)
+
+    def decode(
+        self, z: Any, *, like: Any = None, mean: bool = False, seed: int | None = None, **given: Any
+    ) -> Any:
+        """As `VAE.decode`, with the conditions of `generate`."""
+        rows = len(next(iter(z.values()), ()) if isinstance(z, dict) else z) if given else None
+        return super().decode(z, like=self._like(like, given, rows), mean=mean, seed=seed)
+
+    def condition_examples(self, given: dict[str, Any]) -> dict[str, np.ndarray]:
+        """The arguments after y that a call of `generate` must have; it may add to `given`."""
+        return self.given
+
+    def _like(self, like: Any, given: dict[str, Any], rows: int | None) -> Any:
+        given = {name: value for name, value in given.items() if value is not None}
+        wanted = self.condition_examples(given)
+        if not given and (like is not None or not wanted):
+            return like
+        if like is not None or given.keys() != wanted.keys():
+            raise DataError(
+                f"This VAE is conditioned on {list(wanted)}, and was given {list(given)}. Pass "
+                "each by its name, or else a batch of the data as like=."
+            )
+        arrays = []
+        for name, example in wanted.items():
+            value = given[name]
+            value = [value] if np.ndim(value) == 0 else value
+            value = to_host(
+                self.condition.numbered(value) if name == "label" else value, name, True
+            )
+            arrays.append(value[None] if example.size > 1 and value.ndim == 1 else value)
+        longest = max(map(len, arrays))
+        if any(len(x) not in (1, longest) for x in arrays) or longest > (rows or longest):
+            raise DataError(f"Pass one entry of each of {list(given)}, or one for each example.")
+        blank = np.broadcast_to(np.float32(0), (longest, *(self.given_shape or self.shape)))
+        return (blank, *(np.broadcast_to(x, (longest, *x.shape[1:])) for x in arrays))

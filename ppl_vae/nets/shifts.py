@@ -1,0 +1,27 @@
+"""A prior whose parameters move with a condition."""
+
+from typing import Any
+
+import numpy as np
+
+from ppl_vae.backends import Array, Backend
+from ppl_vae.nets.heads import bounded
+from ppl_vae.nets.layers import Linear
+
+LOG_SCALE_RANGE = (-8.0, 8.0)
+
+
+def make_shift(rng: np.random.Generator, inputs: int, outputs: int) -> Linear | None:
+    """A layer that starts at zero, so that the prior starts as it would without the condition."""
+    if not inputs:
+        return None
+    layer = Linear(rng, inputs, outputs)
+    layer.weight *= 0
+    return layer
+
+
+def shifted_normal(ppl: Backend, shift: Array) -> Any:
+    """A diagonal Normal, from its loc and then its log scale."""
+    size = shift.shape[-1] // 2
+    scale = ppl.xp.exp(bounded(ppl.xp, shift[..., size:], *LOG_SCALE_RANGE))
+    return ppl.dist.Normal(shift[..., :size], scale).to_event(1)

@@ -1,0 +1,107 @@
+"""Labels, covariates, size factors and layouts, for each family that takes them."""
+
+import itertools
+
+import numpy as np
+import pytest
+from support import assert_close, bits, f32, ours, perturb
+
+import ppl_vae as pv
+from ppl_vae import models
+from ppl_vae.likelihoods import NegativeBinomial
+from ppl_vae.models import Condition, GaussianVAE
+
+FAMILIES = {
+    "gaussian": (GaussianVAE, {"latent": 1, "hidden": 6}),
+    "gaussian-conv": (GaussianVAE, {"latent": 1, "network": "conv", "hidden": 2}),
+    "categorical": (models.CategoricalVAE, {"classes": 2, "latent": 1, "hidden": 6}),
+    "helmholtz": (models.HelmholtzMachine, {"layers": (2, 1)}),
+}
+PAIRS = f32(list(itertools.product([0, 1], repeat=2)))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_conditional_sums_to_one_over_the_observed_values(name, tmp_path):
+    family, settings = FAMILIES[name]
+    vae = family((2, 2), condition=Condition(["a", "b"], 1), missing=True, **settings)
+    perturb(vae, 0.15).save(tmp_path)
+    y = np.stack([PAIRS, np.full((4, 2), np.nan)], axis=1)
+    data = np.tile(y, (2, 1, 1)), np.repeat(["a", "b"], 4), np.repeat([0.5, -1], 4)
+    chances = np.exp(pv.evaluate(vae, data, draws=3000).log_evidence).reshape(2, 4)
+    np.testing.assert_allclose(chances.sum(1), 1, atol=0.04)
+    assert np.abs(chances[0] - chances[1]).max() > 0.01
+    full = bits(8, (2, 2)), *data[1:]
+    gradients = ours(vae, full, pv.ELBO())[1]
+    assert [weight for weight, gradient in gradients.items() if not gradient.any()] == []
+    z = vae.encode(data)
+    tables = [pv.log_densities(x, data, z) for x in (vae, pv.load(tmp_path, "numpyro"))]
+    assert_close(tables[0].model, tables[1].model, 1e-5)
+    assert_close(tables[0].guide, tables[1].guide, 1e-5)
+
+
+@pytest.mark.parametrize("part", ["prior", "encoder", "decoder"])
+def test_only_the_named_part_sees_the_condition(part):
+    vae = perturb(GaussianVAE(2, 1, hidden=4, condition=Condition(2, parts=part)))
+    table = pv.log_densities(vae, (np.ones((2, 2)), [0, 1]), np.ones((2, 1)))
+    terms = {"prior": table.model["z"], "encoder": table.guide["z"], "decoder": table.model["y"]}
+    assert [name for name, x in terms.items() if abs(x[0, 0] - x[0, 1]) > 1e-5] == [part]
+
+
+@pytest.mark.parametrize(
+    ("backend", "objective"),
+    [("pyro", pv.ELBO()), ("pyro", pv.IWAE(3)), ("pyro", pv.EMVAE()), ("numpyro", pv.EMVAE())],
+)
+def test_each_objective_learns_what_generate_is_asked_for(backend, objective, fit):
+    labels = np.arange(64) % 2
+    vae = GaussianVAE(2, 1, hidden=8, condition=2, backend=backend)
+    fit(vae, (np.c_[labels, 1 - labels], labels), objective, steps=200, lr=0.03)
+    np.testing.assert_allclose(vae.generate(label=[1, 0], mean=True), np.eye(2), atol=0.05)
+    np.testing.assert_allclose(vae.decode([[0.0]], label=0, mean=True), [[0, 1]], atol=0.05)
+
+
+def test_a_size_factor_scales_the_mean_and_the_rate_starts_from_the_data(fit):
+    size = np.random.default_rng(0).uniform(500, 2000, 200)
+    counts = np.random.default_rng(1).poisson(size[:, None] * [0.001, 0.1])
+    vae = GaussianVAE(2, 1, NegativeBinomial(size_factor=True), hidden=4)
+    fit(vae, (counts, size), steps=1, lr=0.0)
+    means = vae.decode(np.zeros((2, 1)), size=[1000, 3000], mean=True)
+    np.testing.assert_allclose(means, np.outer([1000, 3000], counts.sum(0) / size.sum()), rtol=0.02)
+
+
+def test_semi_supervised_rows_take_covariates_after_their_labels():
+    vae = perturb(models.SemiSupervisedVAE(2, 2, 1, hidden=4, condition=Condition(covariates=2)))
+    y, covariates = np.ones((2, 2)), np.eye(2)
+    known, unknown = (vae.class_probabilities((y, [k, k], covariates)) for k in (0, -1))
+    np.testing.assert_array_equal(known, unknown)
+    assert abs(known[0, 0] - known[1, 0]) > 1e-3
+    assert vae.generate(3, covariates=[0.0, 1.0]).shape == (3, 2)
+
+
+def test_wrong_conditions_are_named():
+    vae, y = GaussianVAE(2, 1, hidden=4, condition=Condition(["a", "b"], 2)), np.ones((3, 2))
+    for data, message in [
+        (y, r"data is \(y, label, covariates\)"),
+        ((y, ["a", "b", "c"], y), "'c' is none of"),
+        ((y, [0, 1, 2], y), "holds 2. Pass values from 0 to 1"),
+        ((y, [0, 1, 1], y[:, :1]), "2 of covariates"),
+        ((y, [0, 1, 1], y * np.nan), "holds nan"),
+    ]:
+        with pytest.raises(pv.DataError, match=message):
+            vae.encode(data)
+    with pytest.raises(pv.DataError, match=r"conditioned on \['label', 'covariates'\]"):
+        vae.generate(3, label="a")
+
+
+def test_results_come_back_in_the_layout_given():
+    last = bits(4, (5, 7, 3))
+    first = np.moveaxis(last, -1, 1)
+    vaes = [GaussianVAE(x.shape[1:], 2, network="conv", hidden=(2, 2)) for x in (last, first)]
+    expected = vaes[0].reconstruct(last, mean=True)
+    for vae in vaes:
+        np.testing.assert_array_equal(vae.reconstruct(last, mean=True), expected)
+        np.testing.assert_array_equal(
+            vae.reconstruct(first, mean=True), np.moveaxis(expected, -1, 1)
+        )
+    drawn = [vae.generate(2, seed=0) for vae in vaes]
+    np.testing.assert_array_equal(np.moveaxis(drawn[0], -1, 1), drawn[1])
+    assert GaussianVAE((5, 7), 2, hidden=2).reconstruct(first[:, :1]).shape == (4, 1, 5, 7)
