@@ -46,7 +46,7 @@ def main() -> None:
         checkpoint=args.out / "run",
         callbacks=TensorBoard(args.out / "logs"),
     )
-    if vae.runtime.rank == 0:
+    if history.rank == 0:
         history.plot().savefig(args.out / "history.png")
         print(history)
 

@@ -160,9 +160,7 @@ class Family(VAE):
         for name, example in wanted.items():
             value = given[name]
             value = [value] if np.ndim(value) == 0 else value
-            value = to_host(
-                self.condition.numbered(value) if name == "label" else value, name, True
-            )
+            value = to_host(self.condition.numbered(value) if name == "label" else value, name)
             arrays.append(value[None] if example.size > 1 and value.ndim == 1 else value)
         longest = max(map(len, arrays))
         if any(len(x) not in (1, longest) for x in arrays) or longest > (rows or longest):

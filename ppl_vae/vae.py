@@ -21,7 +21,7 @@ from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.runtime import Runtime
 from ppl_vae.data import Columns, Intake, blank
 from ppl_vae.data.frames import like_frame
-from ppl_vae.data.images import laid_out
+from ppl_vae.data.images import laid_out, same_image
 from ppl_vae.errors import CheckpointError, require_choice, require_count
 
 
@@ -365,6 +365,9 @@ class _Exposed:
         self.runtime, self.program = runtime, program
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        shape, given = self.runtime.intake.shape, tuple(getattr(args and args[0], "shape", ())[1:])
+        if shape and given != shape and same_image(given, shape):
+            args = (laid_out(args[0], shape), *args[1:])
         self.runtime.note_signature(args)
         exposed = self.runtime.store.expose(self.program)
         return exposed(*args, **self.runtime.kwargs[True] | kwargs)

@@ -72,6 +72,13 @@ def main(backend, folder):
     counter, own = row_counter(ppl), np.eye(11)[:8] if rank else np.eye(11)[8:]
     pv.fit(counter, own, epochs=2, batch_size=6, optimizer=sgd(ppl), progress=False)
     results["own"] = everything(counter)
+    if backend == "pyro":
+        from torch.utils.data import DataLoader, DistributedSampler
+
+        counter, eye = row_counter(ppl), np.eye(12)
+        loader = DataLoader(eye, 2, sampler=DistributedSampler(eye))
+        pv.fit(counter, loader, epochs=2, optimizer=sgd(ppl), progress=False)
+        np.testing.assert_allclose(counter.params["w"], -2 / 4)
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(results))
 
 

@@ -102,6 +102,10 @@ def test_results_come_back_in_the_layout_given():
         np.testing.assert_array_equal(
             vae.reconstruct(first, mean=True), np.moveaxis(expected, -1, 1)
         )
+    import pyro
+
+    traced = pyro.poutine.trace(vaes[1].model).get_trace(vaes[1].ppl.asarray(first, None))
+    np.testing.assert_array_equal(traced.nodes["y"]["value"], last)
     drawn = [vae.generate(2, seed=0) for vae in vaes]
     np.testing.assert_array_equal(np.moveaxis(drawn[0], -1, 1), drawn[1])
     assert GaussianVAE((5, 7), 2, hidden=2).reconstruct(first[:, :1]).shape == (4, 1, 5, 7)

@@ -66,7 +66,10 @@ def test_every_form_gives_the_same_rows(tmp_path):
         assert [column.shape for column in columns] == [(150, 6)], form
         np.testing.assert_array_equal(take(columns, rows)[0], COUNTS[rows])
         np.testing.assert_array_equal(columns[0][149], COUNTS[149])
-    assert Intake().read(np.array([[2**40]]))[0][0, 0] == np.float32(2**40)
+
+
+def test_whole_numbers_do_not_wrap_round(ppl):
+    assert float(ppl.store((), "family").place(np.array([2**40]))[0]) == 2**40
 
 
 def test_each_row_of_a_source_counts_once_an_epoch(ppl, fit, tmp_path, monkeypatch):

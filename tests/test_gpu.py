@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import LinearGaussian, assert_close, bits, weights_of
+from support import LinearGaussian, assert_close, bits, row_counter, weights_of
 
 import ppl_vae as pv
 from ppl_vae.models import CategoricalVAE, GaussianVAE, HelmholtzMachine
@@ -48,3 +48,25 @@ def test_every_objective_takes_the_fastest_path(backend, family, objective):
     )
     assert history.mode in ("CUDA graph", "compiled")
     assert history.elbo[-20:].mean() > history.elbo[:20].mean()
+
+
+def test_streamed_blocks_reach_the_captured_step(ppl):
+    from scipy import sparse
+
+    vae, eye = row_counter(ppl), sparse.eye_array(3000, format="csr")
+    history = pv.fit(vae, eye, epochs=1, batch_size=1, lr=1.0, progress=False)
+    assert history.mode in ("CUDA graph", "compiled")
+    assert (ppl.to_numpy(vae.params["w"]) < 0).all()
+
+
+def test_a_run_resumes_on_the_gpu(ppl, tmp_path):
+    problem = LinearGaussian(ppl)
+    vaes, options = (
+        (problem.vae(), problem.vae()),
+        {"epochs": 20, "accumulate": 2, "progress": False},
+    )
+    y = problem.data(300)
+    pv.fit(problem.vae(), y, checkpoint=tmp_path, callbacks=lambda p: p.stop(), **options)
+    for vae, folder in zip(vaes, (tmp_path, None), strict=True):
+        pv.fit(vae, y, checkpoint=folder, **options)
+    assert_close(*map(weights_of, vaes), 1e-3)

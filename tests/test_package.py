@@ -1,5 +1,6 @@
 """The wheel, the imports, the examples and the code in the docs."""
 
+import importlib
 import re
 import shutil
 import subprocess
@@ -34,7 +35,8 @@ def test_training_imports_one_back_end_and_no_arviz(backend, tmp_path):
     script = f"""
 import sys, ppl_vae as pv
 def loaded():
-    return list({{"torch", "jax", "arviz_base", "arviz_stats", "matplotlib"}} & set(sys.modules))
+    heavy = {{"torch", "jax", "arviz_base", "arviz_stats", "matplotlib", "pandas"}}
+    return list(heavy & set(sys.modules))
 print(loaded())
 pv.fit(pv.models.GaussianVAE(2, hidden=2, backend="{backend}"), [[0, 1]], steps=1)
 print(loaded())
@@ -47,6 +49,20 @@ def test_the_mode_collapse_example_runs(tmp_path):
     output = python(ROOT / "examples" / "mode_collapse.py", "--quick", cwd=tmp_path)
     assert len(re.findall(r"of 4 posterior modes kept.*log evidence -\d", output)) == 3
     assert (tmp_path / "out" / "mode_collapse.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_examples_on_users_data_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["example", "--quick"])
+    for name in ("penguins", "starmap", "long_run"):
+        importlib.import_module(name).main()
+    output = capsys.readouterr().out
+    mean, ours = (
+        float(re.search(rf"{row} +([\d.]+)", output)[1]) for row in ("mode", "TabularVAE")
+    )
+    assert ours < mean / 1.5
+    assert float(re.search(r"\nnegative_binomial .* by (\S+)", output)[1]) > 0
+    assert {path.name for path in tmp_path.glob("out/*")} == {"run", "logs", "history.png"}
 
 
 @pytest.mark.parametrize("name", ["quickstart", "pyro_programs", "numpyro_programs"])
@@ -67,3 +83,12 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
     code = re.sub(r"epochs=\d+", "epochs=1", re.sub(r"draws=\d+", "draws=40", code))
     assert "ELBO" in python("-c", code, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("page", ["data", "tables", "long-runs"])
+def test_the_code_on_users_data_runs(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    text = (ROOT / "docs" / f"{page}.md").read_text()
+    code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    exec(re.sub(r"epochs=\d+", "epochs=1", re.sub(r"draws=\d+", "draws=2", code)), {})
+    assert re.search(r"ELBO -\d", capsys.readouterr().out)

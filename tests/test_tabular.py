@@ -122,6 +122,7 @@ def test_what_cannot_be_read_is_named_by_its_column():
     for bad, message in [
         (frame.assign(real=numbers), "'real' holds numbers as text, such as '0,5'"),
         (frame.assign(real=["?", *map(str, range(59))]), r"'real'.*such as '\?'"),
+        (frame.assign(real=[f"{n}.5 mm" for n in range(60)]), "'real' holds numbers as text"),
         (frame.assign(real=["01/02/2024", "03/02/2024"] * 30), "'real' holds dates as text"),
         (frame.assign(real=[np.inf, 1.5] * 30), "'real' holds inf"),
         (frame.assign(real=[[1]] * 60), "'real' cannot be modeled"),
@@ -130,6 +131,9 @@ def test_what_cannot_be_read_is_named_by_its_column():
     ]:
         with pytest.raises(pv.DataError, match=message):
             TabularVAE.from_frame(bad)
+    for twin in ("Red", "red.", "r\uff45d\u00a0"):
+        with pytest.warns(UserWarning, match="'color' has the classes"):
+            read_schema(frame.assign(color=["red", twin, "blue"] * 20), {})
     vae = TabularVAE.from_frame(frame, hidden=4)
     for bad, message in [
         (frame.assign(color="pink"), r"'color' holds \['pink'\]"),

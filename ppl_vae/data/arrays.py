@@ -61,7 +61,7 @@ def to_host(array: Any, what: str, holes: bool = False) -> np.ndarray:
         array = _from_pandas(array, what)
     elif hasattr(array, "toarray"):
         array = array.toarray()
-    elif isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
+    elif isinstance(array, np.ma.MaskedArray) and (holes or np.ma.is_masked(array)):
         if not holes:
             raise DataError(
                 f"{what} is a masked array. Construct a family with missing=True, or pass your "
@@ -86,13 +86,8 @@ def to_host(array: Any, what: str, holes: bool = False) -> np.ndarray:
 
 
 def _portable(array: np.ndarray) -> np.ndarray:
-    """torch lacks most unsigned types, and jax would wrap whole numbers round at 2^31."""
-    whole = array.dtype.kind in "iu"
-    if array.itemsize > 8 or (
-        whole
-        and array.dtype.name in ("uint32", "uint64", "int64")
-        and max(int(array.max(initial=0)), -int(array.min(initial=0))) >= 2**31
-    ):
+    """torch lacks long doubles, most unsigned types and the other byte order."""
+    if array.itemsize > 8 or (array.dtype.name == "uint64" and array.max(initial=0) >= 2**63):
         return array.astype(np.float64)
     return array.astype(WIDER.get(array.dtype.name, array.dtype.newbyteorder("=")), copy=False)
 

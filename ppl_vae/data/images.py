@@ -1,6 +1,9 @@
 """The layouts of an image: (height, width), with its channels last, or with them first."""
 
-import numpy as np
+from array_api_compat import array_namespace
+
+from ppl_vae.backends import Array
+from ppl_vae.backends.site import move_axis
 
 Shape = tuple[int, ...]
 MOST_CHANNELS = 4
@@ -32,9 +35,9 @@ def same_image(have: Shape, want: Shape) -> bool:
     return _plain(have) == _plain(want) or _moves(have, want) is not None
 
 
-def laid_out(images: np.ndarray, want: Shape) -> np.ndarray:
+def laid_out(images: Array, want: Shape) -> Array:
     """A view of a batch in another layout of the same image."""
-    have = images.shape[1:]
+    have = tuple(images.shape[1:])
     if _plain(have) != _plain(want) and (moves := _moves(have, want)):
-        return np.moveaxis(images, *moves)
+        return move_axis(array_namespace(images), images, *moves)
     return images.reshape(len(images), *want)

@@ -82,7 +82,7 @@ class Intake:
         columns: list[Any] = []
         for index, part in enumerate(parts):
             what = f"Argument {index} of the data" if len(parts) > 1 else "The data"
-            to_array = functools.partial(to_host, what=what, holes=self.missing or index > 0)
+            to_array = functools.partial(to_host, what=what, holes=self.missing and index == 0)
             if index == 0 and names and is_frame(part):
                 part = in_order(part, names)
             if lazily and _is_stored(part):

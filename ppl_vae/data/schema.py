@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -38,9 +39,9 @@ LARGEST_COUNT = 2**24
 UNIT_RANGE = (1e-12, 1e12)
 LEAST_FLOOR = 0.01
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|key)$)|[a-z](Id|ID)$")
-ISO_DAY = r"\d{4}-\d{2}-\d{2}"
+ISO_DAY = r"\s*\d{4}-\d{2}-\d{2}\s*"
 DATE_TEXT = r"\W*(\d{1,4}[-/.]\s?\w{1,9}[-/.]\s?\d{1,4}|(\d\d? \w+|\w+ \d\d?,) \d{4})([ T].*)?"
-NUMBER_TEXT = r"[^\w]*\d[\d.,'\u2019\s]*([eE][-+]?\d+)?[^\w]*"
+NUMBER_TEXT = r"[^\w]*\d[\d.,'\u2019\s]*([eE][-+]?\d+)?\W*([a-zA-Z]{1,3}\W*)?"  # and any unit
 LEFT_OUT = {
     "constant": "constant, so new rows repeat the value",
     "identifier": "identifiers or free text, so new rows get new numbers or no value",
@@ -62,6 +63,10 @@ def read_schema(frame: Any, chosen: Mapping[Any, dict[str, Any] | None]) -> list
     require_frame(frame)
     for name in (name for name in chosen if name not in frame.columns):
         raise DataError(f"There is no column {name!r} among {list(frame.columns)}.")
+    if frame.shape[1] == 1 and len(re.findall(r"[;\t|]", str(frame.columns[0]))) > 1:
+        raise DataError(
+            f"The one column is {frame.columns[0]!r}. Read the file with its separator."
+        )
     fields = []
     for name in frame.columns.tolist():
         if not isinstance(name, str | int):
@@ -144,7 +149,7 @@ def _classes(field: Field, present: pd.Series, likelihood: dict[str, Any]) -> Fi
         )
     spellings: dict[str, str] = {}
     for level in (x for x in levels.get("values", ()) if isinstance(x, str)):
-        if (twin := spellings.setdefault(level.strip().casefold(), level)) != level:
+        if (twin := spellings.setdefault(_spelling(level), level)) != level:
             warnings.warn(
                 f"Column {field.name!r} has the classes {twin!r} and {level!r}. If they are one, "
                 "spell them alike.",
@@ -153,6 +158,12 @@ def _classes(field: Field, present: pd.Series, likelihood: dict[str, Any]) -> Fi
             break
     chosen = {"name": "categorical", "classes": count} if count > 2 else {"name": "bernoulli"}
     return replace(field, kind="class", levels=levels, likelihood=chosen, time=None)
+
+
+def _spelling(text: str) -> str:
+    """Without what typing and exporting vary: case, width, spaces and a closing period."""
+    plain = unicodedata.normalize("NFKC", text).casefold()
+    return "".join(filter(str.isprintable, plain)).replace(" ", "").rstrip(".")
 
 
 def _numeric(field: Field, present: pd.Series, likelihood: dict[str, Any]) -> Field:

@@ -31,6 +31,8 @@ class History:
     resumed_at: int = 0
     """The number of steps that came from a checkpoint."""
     stopped_early: bool = False
+    rank: int = 0
+    """Which of the processes that trained together this is."""
 
     @property
     def elbo(self) -> np.ndarray:

@@ -66,6 +66,7 @@ class Run:
             bar.close()
             self.supply.close()
             self.leave()
+        self.team.any(False)  # so that no process goes on before the checkpoint is written
         return self.history(joined(loop.parts))
 
     def stop_after(self, done: int) -> int:
@@ -141,4 +142,5 @@ class Run:
             self.validation.best_step,
             self.resumed_at,
             self.loop.done < self.recipe.steps and self.over,
+            self.team.rank,
         )

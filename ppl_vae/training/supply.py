@@ -137,13 +137,15 @@ def _bytes_a_row(columns: Columns) -> int:
 def make_supply(data: Admitted, recipe: Recipe, engine: Engine, team: Team, pause: int) -> Resident:
     """`pause` is the most steps that the run takes without a break."""
     batches, source, runtime = recipe.batches, source_of(data.columns), data.runtime
+    in_order = bool(source and source.in_order)
     first = team.rank * batches.width if batches.shared else 0
     planner = Planner(
         len(data),
         batches.rows if batches.shared else batches.rows // team.size,
         recipe.rates,
-        recipe.seed if batches.shared else derive_seed(recipe.seed, team.rank),
-        not (source and source.in_order),
+        # A DistributedSampler's shards fit together only under one seed.
+        recipe.seed if batches.shared or in_order else derive_seed(recipe.seed, team.rank),
+        not in_order,
         batches.per_epoch,
         range(first, first + batches.width),
     )

@@ -132,6 +132,9 @@ class NumPyroStore:
         self.discovered, self.pending = True, {}
 
     def place(self, array: Any, compact: bool = False) -> Array:
+        wide = isinstance(array, np.ndarray) and array.dtype == np.int64
+        if wide and not jax.config.jax_enable_x64 and np.abs(array).max(initial=0) >= 2**31:
+            array = array.astype(np.float32)  # jax would silently keep the low 32 bits
         # Through NumPy, so that a Python number does not stay weakly typed.
         return jax.device_put(array if np.ndim(array) else np.asarray(array), self.device)
 
