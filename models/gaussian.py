@@ -11,7 +11,7 @@ from ppl_vae.nets.guides import make_head
 from ppl_vae.nets.heads import normal_head, standard_normal
 from ppl_vae.nets.pairs import Networks
 from ppl_vae.nets.priors import VampPrior, make_prior
-from ppl_vae.nets.shifts import shifted_normal
+from ppl_vae.nets.shifts import shifted_mixture, shifted_normal
 
 
 class GaussianVAE(Family):
@@ -81,10 +81,10 @@ class GaussianVAE(Family):
         self.decoder = decoder
         bounded = isinstance(self.likelihood, Bernoulli)
         self.prior = make_prior(prior, networks.rng, latent, components, encoders.shape, bounded)
-        self.shift = self.prior_shift(networks.rng, 2 * latent)
-        if self.prior and self.shift:
+        self.shift = self.prior_shift(networks.rng, components if self.prior else 2 * latent)
+        if self.shift and prior == "vamp":
             raise ValueError(
-                f"prior={prior!r} takes no condition. Use prior='normal', or condition the rest: "
+                "A VampPrior takes no condition. Use prior='mixture', or condition the rest: "
                 "Condition(..., parts=('encoder', 'decoder'))."
             )
         owned = ("encoder",) if prior == "vamp" else ()
@@ -109,12 +109,17 @@ class GaussianVAE(Family):
         return normal_head(self.ppl, output, self.latent, self.unit_variance)
 
     def _prior(self, like: Array, given: Batch) -> Any:
-        if self.shift:
-            return shifted_normal(self.ppl, self.shifted(0.0, self.shift, given))
+        ppl, shift = self.ppl, self.shifted(0.0, self.shift, given)
         if self.prior is None:
-            return standard_normal(self.ppl, self.latent, like)
-        prior = self.ppl.module("prior", self.prior)
-        return prior(self._diagonal) if isinstance(prior, VampPrior) else prior()
+            return (
+                shifted_normal(ppl, shift)
+                if self.shift
+                else standard_normal(ppl, self.latent, like)
+            )
+        prior = ppl.module("prior", self.prior)
+        if isinstance(prior, VampPrior):
+            return prior(self._diagonal)
+        return (shifted_mixture(prior, shift) if self.shift else prior)()
 
     def _diagonal(self, y: Array) -> tuple[Array, Array]:
         """The encoder's loc and scale."""

@@ -17,16 +17,14 @@ from ppl_vae.data.arrays import is_frame
 from ppl_vae.errors import DataError, require_count
 from ppl_vae.likelihoods import Likelihood, Poisson, get_likelihood
 from ppl_vae.nets.classes import joined
-from ppl_vae.nets.heads import normal_head, standard_normal
+from ppl_vae.nets.heads import normal_head
 from ppl_vae.nets.pairs import Networks
-from ppl_vae.nets.shifts import make_shift, shifted_normal
-from ppl_vae.objectives import IWAE
+from ppl_vae.nets.priors import MixturePrior
+from ppl_vae.nets.shifts import make_shift, shifted_mixture
 from ppl_vae.vae import VAE
 
 if TYPE_CHECKING:  # these import pandas
     from ppl_vae.data.fields import Field
-
-PARTICLES = 8
 
 
 class Group(NamedTuple):
@@ -42,7 +40,7 @@ class Group(NamedTuple):
 
 
 class TabularVAE(VAE):
-    """N(z; 0, I) prod_j P_dec(column j | z), over the values that a row has. See `from_frame`."""
+    """P_pri(z) prod_j P_dec(column j | z), over the values that a row has. See `from_frame`."""
 
     missing = True
 
@@ -54,6 +52,7 @@ class TabularVAE(VAE):
         likelihoods: Mapping[Any, str | Likelihood | None] | None = None,
         condition: Sequence[Any] = (),
         latent: int | None = None,
+        components: int = 10,
         hidden: int | Sequence[int] = (64, 64),
         activation: str = "silu",
         backend: str = "pyro",
@@ -65,6 +64,7 @@ class TabularVAE(VAE):
             likelihoods: by column, in place of the one that its dtype suggests; None leaves it out.
             condition: columns that the prior, encoder and decoder see, and that are not scored.
             latent: the length of z; by default about half the number of columns.
+            components: the Normals in the learned prior of z, which lets rows form clusters.
         """
         from ppl_vae.data.schema import read_schema
 
@@ -73,13 +73,14 @@ class TabularVAE(VAE):
         modeled = sum(field["likelihood"] is not None for field in fields)
         latent = min(32, max(2, (modeled + 1) // 2)) if latent is None else latent
         condition = [condition] if isinstance(condition, str | int) else list(condition)
-        return cls(fields, condition, latent, hidden, activation, backend, seed)
+        return cls(fields, condition, latent, components, hidden, activation, backend, seed)
 
     def __init__(
         self,
         fields: Sequence[dict[str, Any]],
         condition: Sequence[Any],
         latent: int,
+        components: int,
         hidden: int | Sequence[int],
         activation: str,
         backend: str,
@@ -101,7 +102,8 @@ class TabularVAE(VAE):
         self.encoder = networks.encoder(2 * latent)
         self.outputs = [math.prod(group.likelihood.output_shape) for group in self.scored]
         self.decoder = networks.decoder(latent + extra, (sum(self.outputs),))
-        self.shift = make_shift(networks.rng, extra, 2 * latent)
+        self.prior = MixturePrior(networks.rng, latent, require_count("components", components))
+        self.shift = make_shift(networks.rng, extra, components)
         example = tuple(np.zeros(len(group.fields), np.float32) for group in self.groups)
         super().__init__(self.model, self.guide, backend, example=example, seed=seed)
 
@@ -117,12 +119,12 @@ class TabularVAE(VAE):
     def model(self, *columns: Array) -> None:
         ppl, given = self.ppl, columns[len(self.scored) :]
         decoder = ppl.module("decoder", self.decoder)
-        prior = standard_normal(ppl, self.latent, like=columns[0])
+        prior = ppl.module("prior", self.prior)
         if self.shift:
             vector = self._features(self.given, given)
-            prior = shifted_normal(ppl, ppl.module("prior.shift", self.shift)(vector))
+            prior = shifted_mixture(prior, ppl.module("prior.shift", self.shift)(vector))
         with ppl.plate("data", columns[0].shape[0]):
-            z = ppl.sample("z", prior)
+            z = ppl.sample("z", prior())
             output, start = decoder(joined(ppl, z, vector) if given else z), 0
             for group, y, size in zip(self.scored, columns, self.outputs, strict=False):
                 likelihood = ppl.module(f"likelihood.{group.site}", group.likelihood)
@@ -139,10 +141,6 @@ class TabularVAE(VAE):
         pairs = zip(groups, columns, strict=True)
         parts = [g.likelihood.encoded(y, missing=True).reshape(len(y), -1) for g, y in pairs]
         return self.ppl.xp.concat(parts, axis=-1)
-
-    def fit_defaults(self, steps: int, trained: int) -> dict[str, Any]:
-        """The encoder that this bound gives is wide, as the importance weights of `impute` need."""
-        return {"objective": IWAE(PARTICLES)}
 
     def adapt(self, data: Any) -> Any:
         from ppl_vae.data.schema import require_frame

@@ -13,7 +13,10 @@ from ppl_vae.models import Condition, GaussianVAE
 
 FAMILIES = {
     "gaussian": (GaussianVAE, {"latent": 1, "hidden": 6}),
-    "gaussian-conv": (GaussianVAE, {"latent": 1, "network": "conv", "hidden": 2}),
+    "gaussian-conv": (
+        GaussianVAE,
+        {"latent": 1, "network": "conv", "hidden": 2, "prior": "mixture", "components": 2},
+    ),
     "categorical": (models.CategoricalVAE, {"classes": 2, "latent": 1, "hidden": 6}),
     "helmholtz": (models.HelmholtzMachine, {"layers": (2, 1)}),
 }

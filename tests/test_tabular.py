@@ -100,7 +100,7 @@ def test_it_learns_how_columns_depend_on_each_other(backend, condition, fit):
     kind = rng.choice(["small", "large"], 200)
     frame = pd.DataFrame({"kind": kind, "mass": rng.normal(3000 + 2000 * (kind == "large"), 100)})
     vae = TabularVAE.from_frame(frame, condition=condition, hidden=16, backend=backend)
-    fit(vae, frame, steps=300 if condition else 1000, lr=0.01)
+    fit(vae, frame, steps=300, lr=0.01)
     asked = pd.DataFrame({"kind": ["small", "large"], "mass": np.nan}, index=[5, 3])
     np.testing.assert_allclose(vae.impute(asked)["mass"], [3000, 5000], atol=150)
     if condition:

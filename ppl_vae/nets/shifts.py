@@ -1,5 +1,6 @@
 """A prior whose parameters move with a condition."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from ppl_vae.backends import Array, Backend
 from ppl_vae.nets.heads import bounded
 from ppl_vae.nets.layers import Linear
+from ppl_vae.nets.priors import MixturePrior
 
 LOG_SCALE_RANGE = (-8.0, 8.0)
 
@@ -18,6 +20,14 @@ def make_shift(rng: np.random.Generator, inputs: int, outputs: int) -> Linear | 
     layer = Linear(rng, inputs, outputs)
     layer.weight *= 0
     return layer
+
+
+def shifted_mixture(prior: MixturePrior, shift: Array) -> MixturePrior:
+    """A bound mixture, with its components' logits moved for each example."""
+    shifted = copy.copy(prior)
+    shifted.logits = prior.logits + shift
+    shifted.loc = prior.ppl.xp.broadcast_to(prior.loc, (len(shift), *prior.loc.shape))
+    return shifted
 
 
 def shifted_normal(ppl: Backend, shift: Array) -> Any:
