@@ -12,9 +12,16 @@ from ppl_vae.core.runtime import derive_seed
 from ppl_vae.core.sampling import MOST_DRAWN_VALUES
 from ppl_vae.errors import ProgramError, require_count, require_number
 from ppl_vae.models.chain import MOST_UNROLLED_LEVELS, Chain, no_latents
+from ppl_vae.models.family import refuse
 from ppl_vae.nets.tokens import BLANK, OneMoreToken, Predictor
 from ppl_vae.nets.transformer import Transformer
 from ppl_vae.vae import Bound
+
+NO_HOLES = (
+    "each token is predicted from all before it. Pad the end with -1, or give an unknown token a "
+    "number of its own"
+)
+NO_CONDITION = "its condition is its first tokens. Put the label there, and generate from prompt="
 
 
 class Autoregressive(Chain):
@@ -46,9 +53,13 @@ class Autoregressive(Chain):
         dropout: float = 0.0,
         decoder: Any = None,
         start: int | None = None,
+        missing: bool = False,
+        condition: Any = None,
         backend: str = "pyro",
         seed: int = 0,
     ) -> None:
+        refuse("Autoregressive", "missing=", missing, NO_HOLES)
+        refuse("Autoregressive", "condition=", condition, NO_CONDITION)
         self.vocab, self.length = require_count("vocab", vocab), require_count("length", length)
         self.pad = require_count("pad", pad, least=-(2**31))
         self.dropout = require_number("dropout", dropout, below=1)
@@ -87,7 +98,7 @@ class Autoregressive(Chain):
     def predictor(self) -> Predictor:
         return Predictor(self.ppl, self.ppl.module("decoder", self.decoder), self.vocab, self.first)
 
-    def prior(self, like: Array) -> Any:
+    def prior(self, like: Array, *given: Array) -> Any:
         """The empty sequence."""
         xp = self.ppl.xp
         return self.ppl.dist.Delta(
@@ -164,9 +175,12 @@ class Autoregressive(Chain):
                 window[:] = self.apply(complete, window, seed=own)
         return tokens[:, :length]
 
+    def impute(self, y: Any, **options: Any) -> Any:
+        refuse("Autoregressive", "missing values", True, NO_HOLES)
+
     def encode(self, y: Any, *, mean: bool = False, seed: int | None = None) -> Any:
         """Each level's prefix, with -1 for a deleted token."""
-        y, positions = self.adapt(y), np.arange(self.length)
+        y, positions = self.runtime.intake.read(y)[0][:], np.arange(self.length)
         if y.size * self.length > MOST_DRAWN_VALUES:
             raise ValueError(f"The prefixes of {len(y)} rows hold over 2^32 tokens. Take fewer.")
         levels = range(self.length, 0, -1)
@@ -178,7 +192,7 @@ class Autoregressive(Chain):
 
     def reconstruct(self, y: Any, *, mean: bool = False, seed: int | None = None) -> Any:
         """Delete the last token of each sequence, and draw it again."""
-        y = self.adapt(y)
+        y = self.runtime.intake.read(y)[0][:]
         blank = np.c_[y == BLANK, np.ones(len(y), bool)]
         drawn = self.decode({"z1": np.where(blank[:, 1:], BLANK, y)}, mean=mean, seed=seed)
         return np.where(y == BLANK, self.pad, drawn)

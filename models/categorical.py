@@ -40,7 +40,7 @@ class CategoricalVAE(Family):
         backend: str = "pyro",
         seed: int = 0,
     ) -> None:
-        self.declare(shape, likelihood, missing, condition, spatial=network == "conv")
+        self.declare(shape, likelihood, missing, condition, axes=2 * (network == "conv"))
         self.classes = require_count("classes", classes, least=2)
         self.latent = require_count("latent", latent, least=0)
         networks = Networks(self.shape, network, hidden, activation, seed)

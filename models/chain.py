@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from ppl_vae.backends import Array
+from ppl_vae.backends import Array, Batch
 from ppl_vae.errors import DataError
 from ppl_vae.vae import VAE
 
@@ -23,7 +23,7 @@ class Chain(VAE, ABC):
         super().__init__(self.model, self.guide, backend, **options)
 
     @abstractmethod
-    def prior(self, like: Array) -> Any:
+    def prior(self, like: Array, *given: Array) -> Any:
         """P_pri(zN), on the device of the batch `like`."""
 
     @abstractmethod
@@ -36,10 +36,14 @@ class Chain(VAE, ABC):
 
     def model(self, y: Array, *given: Array) -> Array:
         with self.ppl.plate("data", y.shape[0]):
-            step = self.prior(y)
+            step = self.prior(y, *given)
             for level in range(self.levels, 0, -1):
                 step = self.decoder_step(level - 1, self.ppl.sample(f"z{level}", step), *given)
-            return self.ppl.sample("y", step, obs=y)
+            return self.observe(step, y, given)
+
+    def observe(self, output: Any, y: Array, given: Batch, batch_dims: int = 1) -> Array:
+        """The last statement of the model. A `Family` masks missing values here."""
+        return self.ppl.sample("y", output, obs=y)
 
     def guide(self, y: Array, *given: Array) -> None:
         with self.ppl.plate("data", y.shape[0]):

@@ -9,27 +9,32 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from ppl_vae.backends import Array
+from ppl_vae.backends import Array, Batch
 from ppl_vae.backends.site import sum_last
 from ppl_vae.core.discrete import read_labels
 from ppl_vae.core.sampling import MOST_DRAWN_VALUES
 from ppl_vae.data import Columns, to_host
+from ppl_vae.data.images import laid_out, same_image
 from ppl_vae.diagnostics.noise import NoiseProfile
 from ppl_vae.errors import DataError, ProgramError, require_choice, require_count, require_number
 from ppl_vae.likelihoods.signals import SIGNALS
 from ppl_vae.models.chain import MOST_UNROLLED_LEVELS, Chain, no_latents
+from ppl_vae.models.family import Conditioning, Family, refuse
 from ppl_vae.nets import schedules
-from ppl_vae.nets.denoisers import make_denoiser
+from ppl_vae.nets.denoisers import Steering, make_denoiser
 from ppl_vae.nets.heads import constant
-from ppl_vae.nets.pairs import read_sizes
 from ppl_vae.nets.reverse import Reverse
 from ppl_vae.vae import Bound
 
 MOST_LEVELS = 100_000
 NOISIEST = -8.0
+NO_HOLES = (
+    "its encoder adds noise to each value, and a hole has none. Fill the holes first, as by "
+    "NVAE(missing=True) and its impute"
+)
 
 
-class Diffusion(Chain):
+class Diffusion(Chain, Family):
     """z_l = signal_l x + noise_l eps, and P_dec(z_l | z_(l+1)) = P_enc(z_l | z_(l+1), estimated x).
 
     -ELBO = -E ln P_dec(y | z1) + KL(P_enc(zN | y), N(0, I))
@@ -48,6 +53,7 @@ class Diffusion(Chain):
         denoiser: your own module, of (z, log-SNR of each row), and with classes also the labels.
         classes: the data is then (y, labels), with -1 for none.
         label_dropout: the share of labels that training hides, as guidance needs.
+        condition: in place of `classes`, with no guidance. The denoiser gets it as one vector.
     """
 
     def __init__(
@@ -66,6 +72,8 @@ class Diffusion(Chain):
         denoiser: Any = None,
         classes: int | None = None,
         label_dropout: float = 0.1,
+        missing: bool = False,
+        condition: Conditioning = None,
         binarize: str | None = None,
         backend: str = "pyro",
         seed: int = 0,
@@ -73,7 +81,20 @@ class Diffusion(Chain):
         require_choice("likelihood", likelihood, SIGNALS)
         require_choice("prediction", prediction, ["v", "noise"])
         require_choice("loss", loss, ["bound", "simple"])
-        self.shape, self.signal = read_sizes("shape", shape), SIGNALS[likelihood]
+        refuse("Diffusion", "missing=", missing, NO_HOLES)
+        convolves = denoiser is None and network != "mlp"
+        self.declare(shape, likelihood, condition=condition, axes=2 * convolves)
+        self.signal = SIGNALS[likelihood]
+        refuse(
+            "Diffusion",
+            "classes= beside condition=",
+            classes and self.given,
+            "name the labels there",
+        )
+        if self.given and not self.condition.width("decoder"):
+            raise ValueError(
+                "A Diffusion learns only its decoder. Name that in the condition's parts=."
+            )
         self.prediction, self.simple, self.continuous = prediction, loss == "simple", levels is None
         count = schedules.KNOTS if levels is None else require_count("levels", levels)
         if count > MOST_LEVELS:
@@ -89,7 +110,13 @@ class Diffusion(Chain):
         self.classes = None if classes is None else require_count("classes", classes)
         self.label_dropout = require_number("label_dropout", label_dropout, below=1)
         ours, self.footprint = make_denoiser(
-            self.shape, network, hidden, blocks, self.classes, self.signal.bounded, seed
+            self.shape,
+            network,
+            hidden,
+            blocks,
+            Steering(self.classes, self.condition.width("decoder")),
+            self.signal.bounded,
+            seed,
         )
         self.denoiser = ours() if denoiser is None else denoiser
         if self.continuous or count > MOST_UNROLLED_LEVELS:
@@ -98,10 +125,15 @@ class Diffusion(Chain):
                 f"levels, and the limit is {MOST_UNROLLED_LEVELS}. Train by pv.ELBO(), or take a "
                 "short chain with the same weights: vae.with_levels(16)."
             )
-        example = (np.zeros(self.shape, np.float32), *[np.int64(-1)] * bool(classes))
+        example = (
+            np.zeros(self.shape, np.float32),
+            *[np.int64(-1)] * bool(classes),
+            *self.given.values(),
+        )
         super().__init__(count, backend, binarize=binarize, example=example, seed=seed)
 
-    def reverse(self, like: Array, labels: Array | None, guidance: float = 1.0) -> Reverse:
+    def reverse(self, like: Array, given: Batch, guidance: float = 1.0) -> Reverse:
+        labels = self.condition.vector(self.ppl, given) if self.given else next(iter(given), None)
         if self.classes and labels is None:
             labels = constant(self.ppl, np.full(like.shape[0], -1), like, self.ppl.xp.int32)
         net = self.ppl.module("denoiser", self.denoiser)
@@ -116,7 +148,7 @@ class Diffusion(Chain):
         spread = math.exp(-self.log_snr[0] / 2)
         return self.signal.decoder(self.ppl, estimate, spread).to_event(len(self.shape))
 
-    def prior(self, like: Array) -> Any:
+    def prior(self, like: Array, *given: Array) -> Any:
         return self.normal(self.ppl.xp.zeros_like(1.0 * like), 1.0)
 
     def encoder_step(self, level: int, below: Array, *given: Array) -> Any:
@@ -125,19 +157,19 @@ class Diffusion(Chain):
         below = self.signal.of(below) if level == 1 else below
         return self.normal(math.sqrt(shrink) * below, math.sqrt(added))
 
-    def decoder_step(self, level: int, above: Array, labels: Array | None = None) -> Any:
-        reverse, at = self.reverse(above, labels), constant(self.ppl, self.log_snr[level], above)
+    def decoder_step(self, level: int, above: Array, *given: Array) -> Any:
+        reverse, at = self.reverse(above, given), constant(self.ppl, self.log_snr[level], above)
         estimate = reverse.estimate(above, at, reverse.output(above, at))
         if level == 0:
             return self.decoder(estimate)
         rise = constant(self.ppl, self.log_snr[level - 1] - self.log_snr[level], above)
         return self.normal(*reverse.step(above, estimate, at, rise))
 
-    def one_level(self, y: Array, labels: Array | None = None, simple: bool = False) -> None:
+    def one_level(self, y: Array, *given: Array, simple: bool = False) -> None:
         """The ELBO in expectation, from one random level a row, with its KL in closed form."""
         ppl, x = self.ppl, self.signal.of(y)
         level = self.strata[simple].draw(ppl, x)
-        reverse, eps = self.reverse(x, labels), ppl.normal(x)
+        reverse, eps = self.reverse(x, given), ppl.normal(x)
         signal, noise = schedules.signal_and_noise(ppl, level.log_snr, x)
         z = signal * x + noise * eps
         output = reverse.output(z, level.log_snr)
@@ -165,11 +197,11 @@ class Diffusion(Chain):
     def half_square(self, x: Array) -> Array:
         return sum_last(self.ppl.xp, x * x, len(self.shape)) / 2
 
-    def training_model(self, y: Array, labels: Array | None = None) -> None:
-        if labels is not None:
-            hidden = self.ppl.uniform(1.0 * labels) < self.label_dropout
-            labels = self.ppl.xp.where(hidden, -1, labels)
-        self.one_level(y, labels, self.simple)
+    def training_model(self, y: Array, *given: Array) -> None:
+        if self.classes and given:
+            hidden = self.ppl.uniform(1.0 * given[0]) < self.label_dropout
+            given = (self.ppl.xp.where(hidden, -1, given[0]),)
+        self.one_level(y, *given, simple=self.simple)
 
     def training_programs(self) -> Any:
         return self.training_model, no_latents
@@ -183,6 +215,8 @@ class Diffusion(Chain):
         return {"lr": 3e-3, "clip": 1.0, "average": min(0.9999, max(0, 1 - 20 / steps))}
 
     def clean(self, columns: Columns) -> Columns:
+        if self.given:
+            return super().clean(columns)
         if len(columns) > (2 if self.classes else 1):
             raise DataError("Pass y alone, or with classes= the pair (y, labels).")
         if not self.classes:
@@ -201,7 +235,12 @@ class Diffusion(Chain):
 
     def generate(self, n: int | None = None, *, label: Any = None, **options: Any) -> np.ndarray:
         """Draw `n` examples. `label` is one class, or one for each; see `denoise` for the rest."""
-        rows = np.size(label) if n is None else require_count("n", n)
+        given = (
+            self.conditions({"label": label, "covariates": options.get("covariates")}, None)
+            if self.given
+            else ()
+        )
+        rows = (len(given[0]) if given else np.size(label)) if n is None else require_count("n", n)
         if rows * math.prod(self.shape) > MOST_DRAWN_VALUES:
             raise ValueError(f"{rows} examples hold more than 2^32 values. Draw them in parts.")
         return self._reversed(np.zeros((rows, *self.shape), np.float32), None, label, **options)
@@ -216,9 +255,12 @@ class Diffusion(Chain):
             mean, seed: as for `decode`.
         """
         z = to_host(z, "z").astype(np.float32)
-        if z.shape[1:] != self.shape or not len(z) or not np.isfinite(z).all():
+        if not same_image(z.shape[1:], self.shape) or not len(z) or not np.isfinite(z).all():
             raise DataError(f"z needs finite values of shape {('examples', *self.shape)}.")
-        return self._reversed(z, self._level(level), label, **options)
+        return self._reversed(laid_out(z, self.shape), self._level(level), label, **options)
+
+    def impute(self, y: Any, **options: Any) -> Any:
+        refuse("Diffusion", "missing values", True, NO_HOLES)
 
     def _level(self, level: int) -> int:
         if require_count("level", level) > self.levels:
@@ -231,6 +273,7 @@ class Diffusion(Chain):
         level: int | None,
         label: Any,
         *,
+        covariates: Any = None,
         steps: int | None = None,
         method: str = "ancestral",
         guidance: float = 1.0,
@@ -238,18 +281,27 @@ class Diffusion(Chain):
         seed: int | None = None,
     ) -> np.ndarray:
         require_choice("method", method, ["ancestral", "ddim"])
-        if label is not None and not self.classes:
+        if label is not None and not (self.classes or self.given):
             raise ValueError("label= needs a Diffusion that was constructed with classes=.")
-        if require_number("guidance", guidance) != 1 and (label is None or not self.label_dropout):
-            raise ValueError("guidance= needs label=, and training with label_dropout above 0.")
+        if require_number("guidance", guidance) != 1 and (
+            label is None or not (self.classes and self.label_dropout)
+        ):
+            raise ValueError(
+                "guidance= needs classes=, label=, and training with label_dropout above 0."
+            )
         top = level or self.levels
         steps = top if steps is None else min(top, require_count("steps", steps))
-        columns = [z]
+        columns = [
+            z,
+            *self.conditions(
+                {"label": None if self.classes else label, "covariates": covariates}, len(z)
+            ),
+        ]
         if self.classes:
             labels = read_labels(np.atleast_1d(-1 if label is None else label), self.classes)
             columns.append(np.resize(labels, len(z)))
         sampler = _Sampler(self, level, steps, method == "ancestral", guidance, mean)
-        return self.apply(sampler, *columns, seed=seed)
+        return laid_out(self.apply(sampler, *columns, seed=seed), self.given_shape or self.shape)
 
     def _prepared(self, y: Any, seed: int | None) -> tuple[Columns, np.random.Generator]:
         data = self.runtime.admit(y, "bound")
@@ -286,8 +338,9 @@ class Diffusion(Chain):
     ) -> np.ndarray:
         """Add noise up to `level`, and `denoise`."""
         z = self.encode(y, level=level, mean=mean, seed=seed)
-        label = self.runtime.intake.read(y)[1] if self.classes else None
-        return self.denoise(z, level, label=label, mean=mean, seed=seed, **options)
+        (_, *given), shape = self.runtime.read(y)
+        options |= {name: x[:] for name, x in zip(self.given or ["label"], given, strict=False)}
+        return laid_out(self.denoise(z, level, mean=mean, seed=seed, **options), shape)
 
     def noise_profile(self, y: Any, *, points: int = 40, seed: int = 0) -> NoiseProfile:
         """Where along the noise the examples' bits are spent; `.plot()` draws it."""
@@ -299,8 +352,8 @@ class Diffusion(Chain):
         ]
         return NoiseProfile(grid, np.stack(costs) / (math.prod(self.shape) * math.log(2)))
 
-    def _cost(self, y: Array, log_snr: Array, labels: Array | None = None) -> Array:
-        x, reverse = self.signal.of(y), self.reverse(y, labels)
+    def _cost(self, y: Array, log_snr: Array, *given: Array) -> Array:
+        x, reverse = self.signal.of(y), self.reverse(y, given)
         signal, noise = schedules.signal_and_noise(self.ppl, log_snr, x)
         z = signal * x + noise * self.ppl.normal(x)
         estimate = reverse.estimate(z, log_snr, reverse.output(z, log_snr))
@@ -317,12 +370,10 @@ class _Sampler:
     guidance: float
     mean: bool
 
-    def __call__(self, z: Array, labels: Array | None = None) -> Array:
+    def __call__(self, z: Array, *given: Array) -> Array:
         vae, ppl = self.vae, self.vae.ppl
         visited = np.linspace((self.level or vae.levels) - 1, 0, self.steps).round().astype(int)
         z = z if self.level else ppl.normal(z)
-        estimate = vae.reverse(z, labels, self.guidance).run(
-            z, vae.log_snr[visited], self.ancestral
-        )
+        estimate = vae.reverse(z, given, self.guidance).run(z, vae.log_snr[visited], self.ancestral)
         decoder = vae.decoder(estimate)
         return ppl.point_estimate(decoder) if self.mean else ppl.sample("y", decoder)

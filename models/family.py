@@ -36,13 +36,13 @@ class Family(VAE):
         likelihood: str | Likelihood,
         missing: bool = False,
         condition: Conditioning = None,
-        spatial: bool = False,
+        axes: int = 0,
     ) -> None:
-        """`spatial` networks take images, whose channels then go last inside."""
+        """The networks convolve over `axes` axes. With 2, an image's channels go last inside."""
         self.given_shape = read_sizes("shape", shape)
-        self.shape = channels_last(self.given_shape) if spatial else self.given_shape
+        self.shape = channels_last(self.given_shape) if axes == 2 else self.given_shape
         self.likelihood = get_likelihood(likelihood, self.shape)
-        self.missing, self.condition, self.spatial = bool(missing), Condition.of(condition), spatial
+        self.missing, self.condition, self.axes = bool(missing), Condition.of(condition), axes
         self.given = self.condition.example()
         if getattr(self.likelihood, "size_factor", False):
             self.given["size"] = np.ones((), np.float32)
@@ -50,7 +50,8 @@ class Family(VAE):
     def assemble(self, backend: str, seed: int, *own: np.ndarray, **options: Any) -> None:
         """`own` are examples of the family's own arguments between y and `given`."""
         example = (np.zeros(self.shape, np.float32), *own, *self.given.values())
-        super().__init__(self.model, self.guide, backend, example=example, seed=seed, **options)
+        model, guide = options.pop("programs", None) or (self.model, self.guide)
+        VAE.__init__(self, model, guide, backend, example=example, seed=seed, **options)
 
     @property
     def encoder_shape(self) -> tuple[int, ...]:
@@ -58,9 +59,7 @@ class Family(VAE):
         depth, extra = self.likelihood.depth + self.missing, self.condition.width("encoder")
         if depth == 1 and not extra:
             return self.shape
-        if self.spatial:
-            return (*self.shape[:2], math.prod(self.shape[2:]) * depth + extra)
-        return (math.prod(self.shape) * depth + extra,)
+        return (*self.shape[: self.axes], math.prod(self.shape[self.axes :]) * depth + extra)
 
     def encoders(self, networks: Networks, hidden: int | Sequence[int] | None = None) -> Networks:
         """Networks from `features`, on the same stream of random numbers."""
@@ -82,10 +81,12 @@ class Family(VAE):
         vector = self.condition.vector(self.ppl, given)
         return joined(self.ppl, x, vector.reshape(len(y), *[1] * len(grid), -1))
 
-    def code(self, z: Array, given: Batch) -> Array:
-        """A latent vector, and after it the condition if the decoder sees that."""
-        wanted = self.condition.width("decoder")
-        return joined(self.ppl, z, self.condition.vector(self.ppl, given)) if wanted else z
+    def code(self, z: Array, given: Batch, positions: int = 0) -> Array:
+        """Latent vectors on a grid of `positions` axes, each with the decoder's condition."""
+        if not self.condition.width("decoder"):
+            return z
+        vector = self.condition.vector(self.ppl, given)
+        return joined(self.ppl, z, vector.reshape(len(vector), *[1] * positions, -1))
 
     def prior_shift(self, rng: np.random.Generator, outputs: int) -> Linear | None:
         """A layer from the condition to the prior's parameters, if the prior sees it."""
@@ -97,13 +98,17 @@ class Family(VAE):
         vector = self.condition.vector(self.ppl, given)
         return parameters + self.ppl.module("prior.shift", shift)(vector)
 
-    def observe(self, output: Any, y: Array, given: Batch, batch_dims: int = 1) -> Array:
-        """Inside the data plate, the site "y" for a decoder's output."""
-        ppl = self.ppl
-        likelihood = ppl.module("likelihood", self.likelihood)
+    def bound_likelihood(self, given: Batch, positions: int = 0) -> Likelihood:
+        """For outputs with `positions` further axes after that of the examples."""
+        likelihood = self.ppl.module("likelihood", self.likelihood)
         if "size" in self.given:
-            likelihood.log_size = pad_right(ppl.xp.log(given[-1] + 1e-30), len(self.shape))
-        return likelihood.observe("y", output, y, self.missing, batch_dims)
+            log_size = self.ppl.xp.log(given[-1] + 1e-30)  # a blank stand-in has size 0
+            likelihood.log_size = pad_right(log_size, positions + len(likelihood.shape))
+        return likelihood
+
+    def observe(self, output: Any, y: Array, given: Batch, batch_dims: int = 1) -> Array:
+        """Inside the data plate, the site "y" for a decoder's output or distribution."""
+        return self.bound_likelihood(given).observe("y", output, y, self.missing, batch_dims)
 
     def adapt(self, data: Any) -> Any:
         if self.condition.classes and isinstance(data, tuple) and len(data) > 1:
@@ -146,6 +151,12 @@ class Family(VAE):
         """The arguments after y that a call of `generate` must have; it may add to `given`."""
         return self.given
 
+    def conditions(self, given: dict[str, Any], rows: int | None) -> Columns:
+        """The arguments after y, from those of `generate`; for `rows` examples, if that is set."""
+        like = self._like(None, given, rows)
+        arrays = self.clean_given(like[1:], ("y",)) if like else ()
+        return tuple(x[np.arange(rows or len(x)) % len(x)] for x in arrays)
+
     def _like(self, like: Any, given: dict[str, Any], rows: int | None) -> Any:
         given = {name: value for name, value in given.items() if value is not None}
         wanted = self.condition_examples(given)
@@ -167,3 +178,8 @@ class Family(VAE):
             raise DataError(f"Pass one entry of each of {list(given)}, or one for each example.")
         blank = np.broadcast_to(np.float32(0), (longest, *(self.given_shape or self.shape)))
         return (blank, *(np.broadcast_to(x, (longest, *x.shape[1:])) for x in arrays))
+
+
+def refuse(family: str, option: str, asked: object, reason: str) -> None:
+    if asked:
+        raise ValueError(f"{family} takes no {option}: {reason}.")

@@ -68,8 +68,8 @@ class GaussianVAE(Family):
         if unit_variance and guide != "diagonal":
             raise ValueError("unit_variance fixes the guide as N(., I). Leave guide out.")
         likelihood = Normal(scale=1.0) if unit_variance else likelihood or "bernoulli"
-        spatial = network == "conv" and (encoder is None or decoder is None)
-        self.declare(shape, likelihood, missing, condition, spatial)
+        convolves = network == "conv" and (encoder is None or decoder is None)
+        self.declare(shape, likelihood, missing, condition, axes=2 * convolves)
         networks = Networks(self.shape, network, hidden, activation, seed)
         self.head = make_head(guide, networks.rng, latent, rank, flow_layers)
         outputs = (latent if unit_variance else 2 * latent) + (self.head.extra if self.head else 0)

@@ -2,18 +2,20 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from ppl_vae.backends import Array
 from ppl_vae.errors import require_count
 from ppl_vae.likelihoods import Likelihood
+from ppl_vae.models.chain import Chain
 from ppl_vae.models.family import Conditioning, Family
 from ppl_vae.nets import MLP
 from ppl_vae.nets.pairs import read_sizes
 
 
-class HelmholtzMachine(Family):
+class HelmholtzMachine(Family, Chain):
     """y <-> z1 <-> ... <-> zN, where each z is a layer of bits and each arrow is logistic.
 
     P_gen = P_pri(zN) P_dec(z(N-1) | zN) ... P_dec(y | z1), a sigmoid belief net, and the encoder
@@ -48,24 +50,20 @@ class HelmholtzMachine(Family):
             self.condition.width("decoder"),
         )
         self.down = [MLP(rng, (above[0] + extra,), (), below, "sigmoid") for below, above in steps]
-        self.shift = self.prior_shift(rng, self.layers[-1])
+        self.levels, self.shift = len(self.layers), self.prior_shift(rng, self.layers[-1])
         self.assemble(backend, seed, binarize=binarize)
 
-    def model(self, y: Array, *given: Array) -> Array:
-        ppl = self.ppl
-        down = [ppl.module(f"decoder.{level}", net) for level, net in enumerate(self.down)]
-        output = ppl.param("prior.logits", np.zeros(self.layers[-1], np.float32))
-        output = self.shifted(output, self.shift, given)
-        with ppl.plate("data", y.shape[0]):
-            for level in reversed(range(len(down))):
-                z = ppl.sample(f"z{level + 1}", ppl.dist.Bernoulli(logits=output).to_event(1))
-                output = down[level](self.code(z, given))
-            return self.observe(output, y, given)
+    def bits(self, logits: Array) -> Any:
+        return self.ppl.dist.Bernoulli(logits=logits).to_event(1)
 
-    def guide(self, y: Array, *given: Array) -> None:
-        ppl = self.ppl
-        up = [ppl.module(f"encoder.{level}", net) for level, net in enumerate(self.up)]
-        with ppl.plate("data", y.shape[0]):
-            z = self.features(y, given)
-            for level, net in enumerate(up):
-                z = ppl.sample(f"z{level + 1}", ppl.dist.Bernoulli(logits=net(z)).to_event(1))
+    def prior(self, like: Array, *given: Array) -> Any:
+        logits = self.ppl.param("prior.logits", np.zeros(self.layers[-1], np.float32))
+        return self.bits(self.shifted(logits, self.shift, given))
+
+    def encoder_step(self, level: int, below: Array, *given: Array) -> Any:
+        net = self.ppl.module(f"encoder.{level - 1}", self.up[level - 1])
+        return self.bits(net(self.features(below, given) if level == 1 else below))
+
+    def decoder_step(self, level: int, above: Array, *given: Array) -> Any:
+        output = self.ppl.module(f"decoder.{level}", self.down[level])(self.code(above, given))
+        return self.bits(output) if level else self.bound_likelihood(given)(output)

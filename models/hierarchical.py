@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
-
 from ppl_vae.backends import Array
-from ppl_vae.likelihoods import Likelihood, get_likelihood
+from ppl_vae.likelihoods import Likelihood
 from ppl_vae.models.chain import Chain
+from ppl_vae.models.family import Conditioning, Family
 from ppl_vae.nets import MLP
 from ppl_vae.nets.heads import normal_head, standard_normal
 from ppl_vae.nets.pairs import Networks, read_sizes
+from ppl_vae.nets.shifts import shifted_normal
 from ppl_vae.objectives import ELBO
 
 
-class HierarchicalVAE(Chain):
+class HierarchicalVAE(Family, Chain):
     """A chain of diagonal Normals, with P_pri(zN) = N(0, I) and a bottom-up encoder.
 
     Args:
@@ -35,40 +35,45 @@ class HierarchicalVAE(Chain):
         hidden: int | Sequence[int] | None = None,
         step_hidden: int | Sequence[int] = (100, 100),
         activation: str = "silu",
+        missing: bool = False,
+        condition: Conditioning = None,
         binarize: str | None = None,
         backend: str = "pyro",
         seed: int = 0,
     ) -> None:
-        self.shape, self.latents = read_sizes("shape", shape), read_sizes("latents", latents)
+        self.declare(shape, likelihood, missing, condition, axes=2 * (network == "conv"))
+        self.latents = read_sizes("latents", latents)
         if not self.latents:
             raise ValueError("latents needs at least one length, such as (32, 16).")
         networks = Networks(self.shape, network, hidden, activation, seed)
-        self.likelihood = get_likelihood(likelihood, self.shape)
+        self.levels, extra = len(self.latents), self.condition.width("decoder")
 
         def step(inputs: int, outputs: int) -> MLP:
             widths = read_sizes("step_hidden", step_hidden)
             return MLP(networks.rng, (inputs,), widths, (2 * outputs,), activation)
 
-        self.up = [networks.encoder(2 * self.latents[0])]
-        self.down = [networks.decoder(self.latents[0], self.likelihood.output_shape)]
+        self.up = [self.encoders(networks).encoder(2 * self.latents[0])]
+        self.down = [networks.decoder(self.latents[0] + extra, self.likelihood.output_shape)]
         for below, above in pairwise(self.latents):
             self.up.append(step(below, above))
-            self.down.append(step(above, below))
-        example = np.zeros(self.shape, np.float32)
-        super().__init__(len(self.latents), backend, binarize=binarize, example=example, seed=seed)
+            self.down.append(step(above + extra, below))
+        self.shift = self.prior_shift(networks.rng, 2 * self.latents[-1])
+        self.assemble(backend, seed, binarize=binarize)
 
-    def prior(self, like: Array) -> Any:
+    def prior(self, like: Array, *given: Array) -> Any:
+        if self.shift:
+            return shifted_normal(self.ppl, self.shifted(0.0, self.shift, given))
         return standard_normal(self.ppl, self.latents[-1], like)
 
     def encoder_step(self, level: int, below: Array, *given: Array) -> Any:
         net = self.ppl.module(f"encoder.{level}", self.up[level - 1])
-        output = net(self.likelihood.features(below) if level == 1 else below)
+        output = net(self.features(below, given) if level == 1 else below)
         return normal_head(self.ppl, output, self.latents[level - 1])
 
     def decoder_step(self, level: int, above: Array, *given: Array) -> Any:
-        output = self.ppl.module(f"decoder.{level}", self.down[level])(above)
+        output = self.ppl.module(f"decoder.{level}", self.down[level])(self.code(above, given))
         if level == 0:
-            return self.ppl.module("likelihood", self.likelihood)(output)
+            return self.bound_likelihood(given)(output)
         return normal_head(self.ppl, output, self.latents[level - 1])
 
     def fit_defaults(self, steps: int, trained: int) -> dict[str, Any]:

@@ -7,26 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from ppl_vae.backends import Array
+from ppl_vae.backends import Array, Batch
 from ppl_vae.errors import require_count, require_number
-from ppl_vae.likelihoods import Likelihood, get_likelihood
+from ppl_vae.likelihoods import Likelihood
+from ppl_vae.models.conditions import PARTS
+from ppl_vae.models.family import Conditioning, Family
 from ppl_vae.nets.cells import EXPANSION, Grid, as_image
 from ppl_vae.nets.ladder import BottomUp, Scale, TopDown
 from ppl_vae.nets.pairs import read_sizes
+from ppl_vae.nets.shifts import make_shift
 from ppl_vae.objectives import ELBO
-from ppl_vae.vae import VAE
 
 COARSEST_SIDE = 4
 
 
-class NVAE(VAE):
+class NVAE(Family):
     """Groups of spatial latents, drawn from zN at the coarsest scale down to z1.
 
     P_pri(z_l | z_>l) = N(loc, scale^2), and P_enc(z_l | z_>l, y) = N(loc + shift, (scale r)^2),
     where the encoder gives only the shift and the ratio r.
 
     Args:
-        shape: (height, width) or (height, width, channels). A vector counts as one position.
+        shape: an image's, in any layout. A vector counts as one position.
         groups: their number, spread over scales that halve the image down to a side of 4; or one
             number for each scale, from the coarsest to that of half the image.
         latent: the channels of each group.
@@ -41,44 +43,57 @@ class NVAE(VAE):
         *,
         latent: int = 4,
         channels: int = 32,
+        missing: bool = False,
+        condition: Conditioning = None,
         binarize: str | None = None,
         backend: str = "pyro",
         seed: int = 0,
     ) -> None:
-        self.shape = read_sizes("shape", shape)
-        (grid, colors), latent = as_image(self.shape), require_count("latent", latent)
+        self.declare(shape, likelihood, missing, condition, axes=2 * (np.size(shape) > 1))
+        if self.condition.width("prior") and set(self.condition.parts) != set(PARTS):
+            raise ValueError(
+                "An NVAE's prior shares its tower with the encoder and the decoder, so they see "
+                "what it sees. Name all three in parts=, or leave the prior out."
+            )
+        (grid, colors), latent = as_image(self.encoder_shape), require_count("latent", latent)
         scales = _scales(grid, groups, require_count("channels", channels))
         self.image, self.levels = (*grid, colors), sum(scale.groups for scale in scales)
-        self.likelihood = get_likelihood(likelihood, self.shape)
         outputs = math.prod(self.likelihood.output_shape)
         rng = np.random.default_rng(require_count("seed", seed, least=0))
         self.encoder = BottomUp(rng, colors, scales, latent)
         self.decoder = TopDown(rng, scales, latent, outputs)
         self.footprint = max(outputs, grid.halved().size * channels * EXPANSION)
-        example = np.zeros(self.shape, np.float32)
-        super().__init__(
-            self.model, self.guide, backend, binarize=binarize, example=example, seed=seed
-        )
+        self.shift = self.prior_shift(rng, scales[0].channels)
+        self.last_shift = make_shift(rng, self.condition.width("decoder"), scales[-1].channels)
+        self.assemble(backend, seed, binarize=binarize)
 
-    def model(self, y: Array) -> Array:
+    def model(self, y: Array, *given: Array) -> Array:
         with self.ppl.plate("data", y.shape[0]):
-            return self.ppl.sample("y", self.descend(temperature=1.0), obs=y)
+            return self.observe(self.descend(1.0, given), y, given)
 
-    def descend(self, temperature: float) -> Any:
-        """Draw every group from the prior, and return P_dec(y | z)."""
+    def tower(self, given: Batch) -> TopDown:
         decoder = self.ppl.module("decoder", self.decoder)
+        if self.shift:
+            decoder.start = decoder.start + self.shifted(0.0, self.shift, given)[:, None, None]
+        return decoder
+
+    def descend(self, temperature: float, given: Batch) -> Any:
+        """Draw every group from the prior, and return P_dec(y | z)."""
+        ppl, decoder = self.ppl, self.tower(given)
 
         def prior(group: int, state: Array, loc: Array, log_scale: Array) -> Array:
             return self.draw(group, loc, log_scale + math.log(temperature))
 
-        return self.ppl.module("likelihood", self.likelihood)(
-            decoder.output(decoder.descend(prior))
-        )
+        state = decoder.descend(prior)
+        if self.last_shift:
+            shift = ppl.module("decoder.shift", self.last_shift)(self.condition.vector(ppl, given))
+            state = state + shift[:, None, None]
+        return self.bound_likelihood(given)(decoder.output(state))
 
-    def guide(self, y: Array) -> None:
+    def guide(self, y: Array, *given: Array) -> None:
         ppl = self.ppl
-        encoder, decoder = ppl.module("encoder", self.encoder), ppl.module("decoder", self.decoder)
-        features = encoder(self.likelihood.features(y).reshape(-1, *self.image))
+        encoder, decoder = ppl.module("encoder", self.encoder), self.tower(given)
+        features = encoder(self.features(y, given).reshape(-1, *self.image))
 
         def posterior(group: int, state: Array, loc: Array, log_scale: Array) -> Array:
             shift, log_ratio = encoder.corrections[group](features[group], state)
@@ -101,8 +116,9 @@ class NVAE(VAE):
         if require_number("temperature", temperature, above=0) == 1:
             return super().generate(n, **options)
         mean, seed = options.pop("mean", False), options.pop("seed", None)
-        rows = self._template("generate", options.pop("like", None), n, **options).columns
-        return self.apply(_Tempered(self, temperature, mean), *rows, seed=seed)
+        data = self._template("generate", self._like(options.pop("like", None), options, n), n)
+        drawn = self.apply(_Tempered(self, temperature, mean), *data.columns, seed=seed)
+        return self.present(drawn, data)
 
 
 @dataclass(frozen=True)
@@ -111,10 +127,10 @@ class _Tempered:
     temperature: float
     mean: bool
 
-    def __call__(self, like: Array) -> Array:
+    def __call__(self, like: Array, *given: Array) -> Array:
         ppl = self.vae.ppl
         with ppl.plate("data", like.shape[0]):
-            decoder = self.vae.descend(self.temperature)
+            decoder = self.vae.descend(self.temperature, given)
             return ppl.point_estimate(decoder) if self.mean else ppl.sample("y", decoder)
 
 

@@ -8,10 +8,11 @@ from array_api_compat import device
 
 from ppl_vae.backends import Array, Batch
 from ppl_vae.core import sampling
+from ppl_vae.core.discrete import read_labels
 from ppl_vae.core.enumeration import logsumexp
 from ppl_vae.core.programs import Programs
 from ppl_vae.data import Columns
-from ppl_vae.errors import DataError, require_count
+from ppl_vae.errors import require_count
 from ppl_vae.likelihoods import Likelihood
 from ppl_vae.models.categorical import CategoricalVAE
 from ppl_vae.models.conditions import Condition
@@ -89,16 +90,7 @@ class SemiSupervisedVAE(CategoricalVAE):
         if len(columns) == 1 and not self.given:
             return columns
         given = self.clean_given(columns[2:], ("y", "labels"))
-        labels = np.nan_to_num(columns[1].astype(float), nan=UNKNOWN)
-        labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
-        wrong = labels[~np.isin(labels, np.arange(UNKNOWN, self.classes))]
-        if labels.ndim > 1 or wrong.size:
-            found = f"hold {wrong[0]:g}" if wrong.size else f"have shape {labels.shape}"
-            raise DataError(
-                f"Pass (y, labels), with one label a row from 0 to {self.classes - 1}, and -1 or "
-                f"NaN where it is unknown. The labels {found}."
-            )
-        return columns[0], labels.astype(np.int64), *given
+        return columns[0], read_labels(columns[1], self.classes), *given
 
     def condition_examples(self, given: dict[str, Any]) -> dict[str, np.ndarray]:
         """`generate` takes a `label`, which may be left out."""

@@ -143,11 +143,13 @@ class TabularVAE(VAE):
         return self.ppl.xp.concat(parts, axis=-1)
 
     def adapt(self, data: Any) -> Any:
+        import pandas as pd
+
         from ppl_vae.data.schema import require_frame
 
         if type(data) is list and data and all(map(is_frame, data)):
-            return lambda: data
-        if isinstance(data, tuple) or not (is_frame(data) or hasattr(data, "shape")):
+            data = pd.concat(data)
+        if isinstance(data, tuple):
             return data
         require_frame(data)
         for field in self.fields:

@@ -3,38 +3,43 @@
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from array_api_compat import device
 
-from ppl_vae.backends import Array
+from ppl_vae.backends import Array, Batch
 from ppl_vae.core import sampling
 from ppl_vae.core.discrete import read_codes
 from ppl_vae.core.runtime import derive_seed
-from ppl_vae.data import Columns, Intake
+from ppl_vae.data import Columns
+from ppl_vae.data.images import laid_out
 from ppl_vae.errors import ProgramError, require_choice, require_count, require_number
 from ppl_vae.likelihoods import Likelihood, get_likelihood
-from ppl_vae.likelihoods.averages import AFFINE
+from ppl_vae.likelihoods.averages import is_affine
 from ppl_vae.models.autoregressive import Autoregressive, Completion
+from ppl_vae.models.family import Conditioning, Family, refuse
 from ppl_vae.models.vq_enumerated import Enumerated, why_not_enumerable
 from ppl_vae.nets.kmeans import kmeans
 from ppl_vae.nets.pairs import read_sizes
 from ppl_vae.nets.quantizers import FiniteScalar, Nearest, Quantizer, Soft, note_usage
-from ppl_vae.nets.tiling import Tiling
+from ppl_vae.nets.tiling import Tiling, convolved_axes
 from ppl_vae.nets.tokens import BLANK, Predictor, Tokens, draw_token
 from ppl_vae.nets.transformer import Transformer
 from ppl_vae.objectives import EMVAE
 from ppl_vae.training import History, fit
-from ppl_vae.vae import VAE
 
 MOST_CODES = 2**20
 DISTANCES_A_VALUE = 16
 """A block may hold this many times more distances than other values."""
+NO_CONDITION = (
+    "that is uniform, or a model of the codes alone. Pass Condition(..., parts=('encoder', "
+    "'decoder'))"
+)
 
 
-class VQVAE(VAE):
+class VQVAE(Family):
     """The encoder gives a vector h at each position, and its code is the nearest of K vectors.
 
     -ELBO = -ln P_dec(y | codes) - ln P_pri(codes). `pv.fit` trains encoder and decoder under a
@@ -53,6 +58,7 @@ class VQVAE(VAE):
         enumerate: sum out the soft encoder's codes; by default, wherever that is exact.
         prior: "transformer" constructs the second stage, as `fit_prior` leaves it.
         prior_size: the transformer's width, depth and heads.
+        condition: for the encoder and the decoder, so that the codes need not hold it.
         encoder, decoder: your own modules, between a batch and (rows, *token_shape, code_size).
             A local decoder maps (rows, code_size) to patches.
     """
@@ -79,17 +85,22 @@ class VQVAE(VAE):
         prior_size: Sequence[int] = (128, 4, 4),
         encoder: Any = None,
         decoder: Any = None,
+        missing: bool = False,
+        condition: Conditioning = None,
         binarize: str | None = None,
         backend: str = "pyro",
         seed: int = 0,
     ) -> None:
         require_choice("quantizer", quantizer, ["nearest", "fsq", "soft"])
         require_choice("prior", prior, ["uniform", "transformer"])
-        self.shape, self.codes = read_sizes("shape", shape), require_count("codes", codes, least=2)
+        self.codes = require_count("codes", codes, least=2)
         self.prior_size = read_sizes("prior_size", prior_size)
         if self.codes > MOST_CODES or len(self.prior_size) != 3:
             raise ValueError("codes may be at most 2^20, and prior_size is (width, depth, heads).")
+        axes = convolved_axes(read_sizes("shape", shape), network, positions)
+        self.declare(shape, likelihood, missing, condition, axes)
         self.tiling = Tiling(self.shape, network, patch, positions, local)
+        refuse("VQVAE", "condition on its prior", self.condition.width("prior"), NO_CONDITION)
         self.token_shape, self.positions = self.tiling.tokens, self.tiling.positions
         self.commitment = require_number("commitment", commitment)
         self.temperature = require_number("temperature", temperature, above=0)
@@ -105,17 +116,23 @@ class VQVAE(VAE):
             )
         size, widths = self.quantizer.size, self.tiling.widths(hidden)
         outputs = math.prod(self.likelihood.output_shape)
-        self.encoder = self.tiling.encoder(rng, widths, size) if encoder is None else encoder
+        self.encoder = (
+            self.tiling.encoder(rng, self.encoder_shape, widths, size)
+            if encoder is None
+            else encoder
+        )
         self.decoder = (
-            self.tiling.decoder(rng, widths, size, outputs) if decoder is None else decoder
+            self.tiling.decoder(rng, widths, size + self.condition.width("decoder"), outputs)
+            if decoder is None
+            else decoder
         )
         self.footprint = max(outputs, self.positions * self.codes // DISTANCES_A_VALUE)
         if self.tiling.axes:
             self.footprint = max(self.footprint, 4 * self.positions * widths[-1])
-        self.assemble(prior == "transformer", enumerate, backend, binarize, seed)
+        self.stage(prior == "transformer", enumerate, backend, binarize, seed)
         self.first_codebook = self.stored_codebook()
 
-    def assemble(
+    def stage(
         self, frozen: bool, enumerate: bool | None, backend: str, binarize: str | None, seed: int
     ) -> None:
         """Declare the programs of the first stage, or of the second."""
@@ -130,27 +147,26 @@ class VQVAE(VAE):
         if enumerate and fault:
             raise ProgramError(f"The codes cannot be enumerated: {fault}.")
         self.summed = Enumerated(self) if not fault and enumerate is not False else None
-        super().__init__(
-            self.summed.model if self.summed else self.sampled_model,
-            self.summed.guide if self.summed else self.sampled_guide,
+        sampled = self.sampled_model, self.sampled_guide
+        self.assemble(
             backend,
+            seed,
+            programs=(self.summed.model, self.summed.guide) if self.summed else sampled,
             kwargs={"training": True},
             eval_kwargs={"training": False},
             binarize=binarize,
-            example=np.zeros(self.shape, np.float32),
-            seed=seed,
         )
 
-    def sampled_model(self, y: Array, training: bool) -> Array:
+    def sampled_model(self, y: Array, *given: Array, training: bool) -> Array:
         ppl, quantizer = self.ppl, self.bound_quantizer()
         with ppl.plate("data", y.shape[0]):
             vectors = quantizer.lookup(ppl.sample("codes", self.code_prior(y)))
             if training and self.straight_through:  # the guide's equal vectors carry a gradient
                 vectors = ppl.sample("vectors", ppl.dist.Delta(vectors, event_dim=2).mask(False))
-            return ppl.sample("y", self.decoded(vectors), obs=self.tiling.cut(ppl.xp, y))
+            return self.observe(self.decoded(vectors, given), self.tiling.cut(ppl.xp, y), given)
 
-    def sampled_guide(self, y: Array, training: bool) -> None:
-        ppl, quantizer, h = self.ppl, self.bound_quantizer(), self.encoded(y)
+    def sampled_guide(self, y: Array, *given: Array, training: bool) -> None:
+        ppl, quantizer, h = self.ppl, self.bound_quantizer(), self.encoded(y, *given)
         if self.soft:
             logits = self.soft_logits(quantizer, h)
             with ppl.plate("data", y.shape[0]):
@@ -171,6 +187,11 @@ class VQVAE(VAE):
         return isinstance(self.quantizer, Soft)
 
     @property
+    def affine(self) -> bool:
+        """Whether one matrix product gives the mean log-likelihood over all states."""
+        return is_affine(self.likelihood) and not self.missing
+
+    @property
     def straight_through(self) -> bool:
         return not (self.soft or self.prior)
 
@@ -180,10 +201,10 @@ class VQVAE(VAE):
             quantizer.vectors = self.ppl.stop_gradient(quantizer.vectors)
         return quantizer
 
-    def encoded(self, y: Array) -> Array:
+    def encoded(self, y: Array, *given: Array) -> Array:
         """h, as (rows, positions, code size)."""
         h, size = (
-            self.ppl.module("encoder", self.encoder)(self.likelihood.features(y)),
+            self.ppl.module("encoder", self.encoder)(self.features(y, given)),
             self.quantizer.size,
         )
         if h.shape[-1] % size or math.prod(h.shape[1:]) != self.positions * size:
@@ -201,12 +222,13 @@ class VQVAE(VAE):
     def outputs(self, vectors: Array) -> Array:
         """The decoder's flat output for each unit, from (rows, positions, code size)."""
         own = () if self.tiling.local else self.token_shape
-        inputs = vectors.reshape(-1, *own, self.quantizer.size)
+        inputs = vectors.reshape(-1, *own, vectors.shape[-1])
         return self.ppl.module("decoder", self.decoder)(inputs).reshape(len(inputs), -1)
 
-    def decoded(self, vectors: Array) -> Any:
+    def decoded(self, vectors: Array, given: Batch) -> Any:
         """P_dec(y | codes), over what `tiling.cut` gives."""
-        likelihood, outputs = self.ppl.module("likelihood", self.likelihood), self.outputs(vectors)
+        likelihood = self.bound_likelihood(given, positions=int(self.tiling.local))
+        outputs = self.outputs(self.code(vectors, given, positions=1))
         if self.tiling.local:
             return likelihood(outputs.reshape(*vectors.shape[:2], -1), 2).to_event(1)
         return likelihood(outputs)
@@ -221,7 +243,7 @@ class VQVAE(VAE):
         return Predictor(self.ppl, self.ppl.module("prior", self.prior), self.codes, self.codes)
 
     def training_programs(self) -> Any:
-        if self.summed and isinstance(self.likelihood, AFFINE):
+        if self.summed and self.affine:
             return self.summed.mean_model, self.summed.mean_guide
         return None
 
@@ -232,9 +254,11 @@ class VQVAE(VAE):
 
     def start(self, batch: Columns) -> None:
         """K-means on the encoder's vectors, unless the codes are a grid or have been set."""
+        if not self.tiling.local:
+            super().start(batch)
         unset = map(np.array_equal, self.stored_codebook().values(), self.first_codebook.values())
         if all(unset) and not (self.prior or isinstance(self.quantizer, FiniteScalar)):
-            points = self._rows(self.encoded, batch[0]).reshape(-1, self.quantizer.size)
+            points = self.apply(self.encoded, *batch, seed=0).reshape(-1, self.quantizer.size)
             self.set_codebook(kmeans(points, self.codes, np.random.default_rng(self.runtime.seed)))
 
     def stored_codebook(self) -> dict[str, np.ndarray]:
@@ -244,7 +268,7 @@ class VQVAE(VAE):
     @property
     def codebook(self) -> np.ndarray:
         """The codes' vectors, as (codes, code size)."""
-        return self._rows(self._lookup, np.arange(self.codes))
+        return self.apply(self._lookup, np.arange(self.codes), seed=0)
 
     def _lookup(self, codes: Array) -> Array:
         return self.bound_quantizer().lookup(codes)
@@ -259,38 +283,35 @@ class VQVAE(VAE):
         held = self.quantizer.holding(vectors)
         self.runtime.store.assign({f"codebook{end}": x for end, x in held.items()})
 
-    def _rows(self, program: Any, data: Any, seed: int | None = 0) -> np.ndarray:
-        """`apply`, to an array or to admitted data, in blocks that no enumeration shrinks."""
-        if isinstance(data, np.ndarray):
-            known = self.runtime.admit(self.runtime.stand_in("apply"))
-            data = replace(known, columns=(data,), intake=Intake())
-        data = replace(data, layout=replace(data.layout, marked=()))
-        return self._over(data, sampling.run_sampler, (program,), {}, seed)["sample"]
-
     def tokenize(self, y: Any, *, sample: bool = False, seed: int | None = 0) -> np.ndarray:
         """The nearest codes, as (rows, *token_shape); with `sample`, a soft encoder's draws."""
         program = self._drawn if sample and self.soft else self._nearest
-        tokens = self._rows(program, self._admit(y), seed)
+        tokens = self._apply(program, self._admit(y), seed)
         return tokens.reshape(-1, *self.token_shape).astype(np.int64, copy=False)
 
-    def _nearest(self, y: Array) -> Array:
-        return self.bound_quantizer().nearest(self.encoded(y))
+    def _nearest(self, *batch: Array) -> Array:
+        return self.bound_quantizer().nearest(self.encoded(*batch))
 
-    def _drawn(self, y: Array) -> Array:
-        closeness = self.bound_quantizer().closeness(self.encoded(y))
+    def _drawn(self, *batch: Array) -> Array:
+        closeness = self.bound_quantizer().closeness(self.encoded(*batch))
         return draw_token(self.ppl, closeness, self.temperature)
 
-    def detokenize(self, tokens: Any, *, mean: bool = True, seed: int | None = None) -> np.ndarray:
+    def detokenize(
+        self, tokens: Any, *, mean: bool = True, seed: int | None = None, **given: Any
+    ) -> np.ndarray:
         """E[y | codes], or without `mean` a draw. The codes may be flat."""
         tokens = read_codes(tokens, self.codes, self.token_shape)
-        return self._rows(_Decoding(self, mean), tokens, seed)
+        drawn = self.apply(
+            _Decoding(self, mean), tokens, *self.conditions(given, len(tokens)), seed=seed
+        )
+        return laid_out(drawn, self.given_shape or self.shape)
 
-    def decode(self, z: Any, *, mean: bool = False, seed: int | None = None) -> Any:  # type: ignore[override]
+    def decode(self, z: Any, *, mean: bool = False, seed: int | None = None, **given: Any) -> Any:
         """As `detokenize`, from what `encode` gives."""
         z = next(iter(z.values())) if isinstance(z, dict) and len(z) == 1 else z
         if self.summed and self.summed.joint and np.shape(z)[1:] == (1,):
             z = self.summed.codes_of(read_codes(z, self.summed.states, (1,))[:, 0])
-        return self.detokenize(z, mean=mean, seed=seed)
+        return self.detokenize(z, mean=mean, seed=seed, **given)
 
     def generate(  # type: ignore[override]
         self,
@@ -300,6 +321,7 @@ class VQVAE(VAE):
         top_k: int | None = None,
         mean: bool = False,
         seed: int | None = None,
+        **given: Any,
     ) -> np.ndarray:
         """Draw codes from the prior, as `Autoregressive.generate` does, and decode them."""
         if require_count("n", n) * math.prod(self.shape) > sampling.MOST_DRAWN_VALUES:
@@ -307,7 +329,7 @@ class VQVAE(VAE):
         seed = self.runtime.next_seed() if seed is None else require_count("seed", seed, least=0)
         complete = Completion.checked(self, temperature, top_k)
         if self.prior:
-            tokens = self._rows(complete, np.full((n, self.positions), BLANK), seed)
+            tokens = self.apply(complete, np.full((n, self.positions), BLANK), seed=seed)
         else:
             warnings.warn(
                 "The prior is still uniform, so these are decodings of random codes. Call "
@@ -315,7 +337,7 @@ class VQVAE(VAE):
                 stacklevel=2,
             )
             tokens = np.random.default_rng(seed).integers(self.codes, size=(n, self.positions))
-        return self.detokenize(tokens, mean=mean, seed=derive_seed(seed, 1))
+        return self.detokenize(tokens, mean=mean, seed=derive_seed(seed, 1), **given)
 
     def fit_prior(self, data: Any, *, validation: Any = None, **options: Any) -> History:
         """Freeze the encoder and the codebook, and fit an `Autoregressive` to the data's codes.
@@ -326,13 +348,11 @@ class VQVAE(VAE):
             None if x is None else self.tokenize(x, sample=True).reshape(-1, self.positions)
             for x in (data, validation)
         )
-        runtime, sizes = (
-            self.runtime,
-            dict(zip(("width", "depth", "heads"), self.prior_size, strict=True)),
-        )
+        runtime, (width, depth, heads) = self.runtime, self.prior_size
         prior = Autoregressive(
-            self.codes, self.positions, **sizes, backend=self.backend, seed=runtime.seed
-        )
+            self.codes, self.positions, width=width, depth=depth, heads=heads,
+            backend=self.backend, seed=runtime.seed,
+        )  # fmt: skip
         stored = self.ppl.to_numpy(runtime.store.weights | runtime.store.buffers)
         names = {name: name.replace("decoder", "prior", 1) for name in prior.runtime.store.weights}
         prior.runtime.store.assign({a: stored[b] for a, b in names.items() if b in stored})
@@ -343,14 +363,16 @@ class VQVAE(VAE):
                 self._freeze()
                 fitted = self.ppl.to_numpy(prior.runtime.store.weights)
                 self.runtime.store.assign(stored | {names[name]: x for name, x in fitted.items()})
+                self.runtime.rank = prior.runtime.rank
                 self.to(options.get("device"))
 
     def _freeze(self) -> None:
         if not self.prior:
             before, (args, kwargs) = self.runtime, self._arguments
             self._arguments = args, kwargs | {"prior": "transformer", "enumerate": None}
-            self.assemble(True, None, self.backend, before.intake.binarize, before.seed)
+            self.stage(True, None, self.backend, before.intake.binarize, before.seed)
             self.runtime.steps_trained, self.runtime.calls = before.steps_trained, before.calls
+            self.runtime.column_names = before.column_names
 
 
 @dataclass(frozen=True)
@@ -358,8 +380,8 @@ class _Decoding:
     vae: VQVAE
     mean: bool
 
-    def __call__(self, codes: Array) -> Array:
+    def __call__(self, codes: Array, *given: Array) -> Array:
         vae, ppl = self.vae, self.vae.ppl
-        decoder = vae.decoded(vae.bound_quantizer().lookup(codes))
+        decoder = vae.decoded(vae.bound_quantizer().lookup(codes), given)
         units = ppl.point_estimate(decoder) if self.mean else ppl.sample("y", decoder)
         return vae.tiling.joined(ppl.xp, units)

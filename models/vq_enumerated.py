@@ -11,7 +11,7 @@ from array_api_compat import device
 from ppl_vae.backends import Array
 from ppl_vae.backends.density import Density
 from ppl_vae.core.enumeration import MOST_STATES
-from ppl_vae.likelihoods.averages import AFFINE, gain_over_first
+from ppl_vae.likelihoods.averages import gain_over_first
 from ppl_vae.nets.classes import ENUMERATE
 from ppl_vae.nets.heads import constant
 
@@ -31,6 +31,8 @@ def why_not_enumerable(vae: VQVAE) -> str | None:
             "the transformer prior makes each code depend on the others, and enumeration gives "
             "them all the same value at once. Leave enumerate= out, and the bound samples the codes"
         )
+    if vae.given:
+        return "a condition or size factor gives each example its own decoder. Leave enumerate= out"
     states = vae.codes ** (1 if local else min(vae.positions, 64))
     if states > MOST_STATES and not local and vae.positions > 1:
         return (
@@ -40,10 +42,11 @@ def why_not_enumerable(vae: VQVAE) -> str | None:
             "decode each patch alone (local=True)"
         )
     terms = states * math.prod(vae.likelihood.output_shape) * (vae.positions if local else 1)
-    if states > MOST_STATES or (terms > MOST_TERMS and not isinstance(vae.likelihood, AFFINE)):
+    if states > MOST_STATES or (terms > MOST_TERMS and not vae.affine):
         return (
             f"{states:,} states take {terms:,} terms an example. The limits are {MOST_STATES:,} "
-            "states, and 2^20 terms unless the likelihood is Bernoulli or Normal. Use fewer codes"
+            "states, and 2^20 terms unless the likelihood is Bernoulli or Normal, with no holes. "
+            "Use fewer codes"
         )
     return None
 
@@ -94,8 +97,8 @@ class Enumerated:
         with rows, units:
             even = ppl.dist.Categorical(logits=ppl.xp.zeros(self.states, device=device(y)))
             state = ppl.sample(self.site, even)
-            decoder = likelihood(ppl.nn.embed(table, state), state.ndim)
-            return ppl.sample("y", decoder, obs=self.observed(y))
+            output = ppl.nn.embed(table, state)
+            return likelihood.observe("y", output, self.observed(y), self.vae.missing, state.ndim)
 
     def guide(self, y: Array, training: bool) -> None:
         ppl, logits = self.vae.ppl, self.logits(y)

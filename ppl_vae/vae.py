@@ -87,7 +87,7 @@ class VAE:
         """Hook: set weights from a sample of the data, before the first training step."""
 
     def adapt(self, data: Any) -> Any:
-        """Hook: turn what users hold into arrays, for a family that has an `example`."""
+        """Hook: turn what users hold, or a batch of it, into arrays, if there is an `example`."""
         return data
 
     def clean(self, columns: Columns) -> Columns:
@@ -176,7 +176,7 @@ class VAE:
 
     def to(self, device: str | None = None) -> Self:
         """Move the weights to "cpu", "cuda" or "cuda:1"; by default, to the GPU if there is one."""
-        self.runtime.move(device)
+        self.runtime.move(None if device == "all" else device)
         return self
 
     @property
@@ -264,6 +264,10 @@ class VAE:
         """
         known = self.runtime.admit(self.runtime.stand_in("apply"), "bound")
         data = replace(known, columns=arrays, intake=Intake())
+        return self._apply(program, data, seed)
+
+    def _apply(self, program: Program, data: Admitted, seed: int | None) -> Any:
+        data = replace(data, layout=replace(data.layout, marked=()))  # nothing is enumerated
         return sampling.single_or_all(self._over(data, sampling.run_sampler, (program,), {}, seed))
 
     def _admit(self, y: Any) -> Admitted:

@@ -11,6 +11,7 @@ from support import f32, row_counter, sgd
 
 import ppl_vae as pv
 from ppl_vae.backends import get_backend
+from ppl_vae.models import VQVAE
 
 ROWS = np.random.default_rng(0).normal(size=(13, 2))
 
@@ -51,6 +52,12 @@ def shared_data(ppl, rank=0, **options):
     return everything(vae) | history.curves()
 
 
+def quantized(backend, **options):
+    vae = VQVAE(2, 4, "normal", code_size=2, positions=1, hidden=4, backend=backend)
+    pv.fit(vae, ROWS, epochs=4, batch_size=6, progress=False, **options)
+    return everything(vae)
+
+
 def main(backend, folder):
     ppl, rank = get_backend(backend), int(os.environ["RANK"])
     if backend == "numpyro":
@@ -72,6 +79,9 @@ def main(backend, folder):
     counter, own = row_counter(ppl), np.eye(11)[:8] if rank else np.eye(11)[8:]
     pv.fit(counter, own, epochs=2, batch_size=6, optimizer=sgd(ppl), progress=False)
     results["own"] = everything(counter)
+    results["codebook"] = quantized(backend)
+    quantized(backend, checkpoint=folder / "codes", callbacks=lambda progress: progress.stop())
+    results["resumed"] = quantized(backend, checkpoint=folder / "codes")
     if backend == "pyro":
         from torch.utils.data import DataLoader, DistributedSampler
 

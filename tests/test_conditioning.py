@@ -10,6 +10,7 @@ import ppl_vae as pv
 from ppl_vae import models
 from ppl_vae.likelihoods import NegativeBinomial
 from ppl_vae.models import Condition, GaussianVAE
+from ppl_vae.models.conditions import PARTS
 
 FAMILIES = {
     "gaussian": (GaussianVAE, {"latent": 1, "hidden": 6}),
@@ -19,6 +20,9 @@ FAMILIES = {
     ),
     "categorical": (models.CategoricalVAE, {"classes": 2, "latent": 1, "hidden": 6}),
     "helmholtz": (models.HelmholtzMachine, {"layers": (2, 1)}),
+    "hierarchical": (models.HierarchicalVAE, {"latents": (1, 1), "hidden": 6, "step_hidden": 4}),
+    "nvae": (models.NVAE, {"groups": (1, 1), "latent": 1, "channels": 4}),
+    "vq": (models.VQVAE, {"codes": 2, "patch": 2, "hidden": 4, "quantizer": "soft", "local": True}),
 }
 PAIRS = f32(list(itertools.product([0, 1], repeat=2)))
 
@@ -26,8 +30,12 @@ PAIRS = f32(list(itertools.product([0, 1], repeat=2)))
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_conditional_sums_to_one_over_the_observed_values(name, tmp_path):
     family, settings = FAMILIES[name]
-    vae = family((2, 2), condition=Condition(["a", "b"], 1), missing=True, **settings)
-    perturb(vae, 0.15).save(tmp_path)
+    parts = ("encoder", "decoder") if name == "vq" else PARTS
+    vae = family((2, 2), condition=Condition(["a", "b"], 1, parts), missing=True, **settings)
+    perturb(vae, 0.15)
+    if "prior.loc" in vae.params:  # within the reach of an untrained encoder
+        vae.set_params({"prior.loc": [[0.03], [-0.03]], "prior.raw_scale": [[0.0], [-0.02]]})
+    vae.save(tmp_path)
     y = np.stack([PAIRS, np.full((4, 2), np.nan)], axis=1)
     data = np.tile(y, (2, 1, 1)), np.repeat(["a", "b"], 4), np.repeat([0.5, -1], 4)
     chances = np.exp(pv.evaluate(vae, data, draws=3000).log_evidence).reshape(2, 4)
@@ -36,6 +44,9 @@ def test_each_conditional_sums_to_one_over_the_observed_values(name, tmp_path):
     full = bits(8, (2, 2)), *data[1:]
     gradients = ours(vae, full, pv.ELBO())[1]
     assert [weight for weight, gradient in gradients.items() if not gradient.any()] == []
+    np.testing.assert_array_equal(vae.impute(data, draws=2)[:, 0], data[0][:, 0])
+    means = [vae.decode(vae.encode(data, seed=0), label=k, covariates=0.5, mean=True) for k in "ab"]
+    assert np.abs(means[0] - means[1]).max() > 1e-4
     z = vae.encode(data)
     tables = [pv.log_densities(x, data, z) for x in (vae, pv.load(tmp_path, "numpyro"))]
     assert_close(tables[0].model, tables[1].model, 1e-5)
@@ -112,3 +123,48 @@ def test_results_come_back_in_the_layout_given():
     drawn = [vae.generate(2, seed=0) for vae in vaes]
     np.testing.assert_array_equal(np.moveaxis(drawn[0], -1, 1), drawn[1])
     assert GaussianVAE((5, 7), 2, hidden=2).reconstruct(first[:, :1]).shape == (4, 1, 5, 7)
+
+
+@pytest.mark.filterwarnings("ignore:The prior is still uniform")
+@pytest.mark.parametrize(
+    ("family", "settings", "options"),
+    [
+        (models.NVAE, {"groups": 1, "channels": 2}, {"temperature": 0.5}),
+        (models.VQVAE, {"codes": 2, "hidden": 2}, {}),
+        (models.Diffusion, {"levels": 2, "hidden": 2}, {}),
+    ],
+)
+def test_the_deep_families_take_channels_first(family, settings, options):
+    last = bits(2, (5, 7, 3))
+    first = np.moveaxis(last, -1, 1)
+    ours, plain = family((3, 5, 7), **settings), family((5, 7, 3), **settings)
+    expected = plain.reconstruct(last, seed=0)
+    np.testing.assert_array_equal(ours.reconstruct(last, seed=0), expected)
+    np.testing.assert_array_equal(np.moveaxis(ours.reconstruct(first, seed=0), 1, -1), expected)
+    drawn = [vae.generate(2, seed=0, **options) for vae in (ours, plain)]
+    np.testing.assert_array_equal(np.moveaxis(drawn[0], 1, -1), drawn[1])
+
+
+def test_a_diffusion_follows_its_covariate(fit):
+    x = np.linspace(-1, 1, 128)
+    vae = models.Diffusion(1, 20, "normal", hidden=16, loss="simple", condition=Condition(0, 1))
+    fit(vae, (x[:, None], x), steps=400, lr=0.01)
+    drawn = vae.generate(covariates=np.repeat([-0.7, 0.7], 50), seed=0).reshape(2, 50)
+    np.testing.assert_allclose(drawn.mean(1), [-0.7, 0.7], atol=0.15)
+    assert vae.reconstruct((x[:3, None], x[:3])).shape == (3, 1)
+
+
+@pytest.mark.parametrize(
+    ("construct", "remedy"),
+    [
+        (lambda: models.Diffusion(2, missing=True), "Fill the holes first"),
+        (lambda: models.Autoregressive(2, 2, missing=True), "Pad the end"),
+        (lambda: models.Autoregressive(2, 2, condition=3), "prompt="),
+        (lambda: models.VQVAE(2, condition=3), "parts="),
+        (lambda: models.NVAE(2, condition=Condition(3, parts="prior")), "all three"),
+        (lambda: GaussianVAE(2, prior="vamp", condition=3), "prior='mixture'"),
+    ],
+)
+def test_what_a_family_cannot_take_is_refused_with_a_remedy(construct, remedy):
+    with pytest.raises(ValueError, match=remedy):
+        construct()

@@ -218,3 +218,10 @@ def test_processes_split_each_epoch_without_loss_or_overlap(seed):
         rows, counts = planner.rows(planner.steps_per_epoch, 2 * planner.steps_per_epoch)
         taken += rows[counts].tolist()
     assert sorted(taken) == list(range(examples))
+
+
+def test_sequences_come_from_files_and_ragged_datasets(tmp_path):
+    vae = pv.models.Autoregressive(9, 8, width=4, depth=1, heads=1)
+    ragged = [row[: 1 + number % 6] for number, row in enumerate(COUNTS[:20])]
+    for plain, held in ((COUNTS, on_disk(tmp_path, COUNTS)), (ragged, Pairs(ragged))):
+        np.testing.assert_array_equal(pv.evaluate(vae, held).elbo, pv.evaluate(vae, plain).elbo)

@@ -162,6 +162,19 @@ def test_another_run_or_a_damaged_one_is_refused_and_kept(fit, tmp_path):
         run()
 
 
+def test_both_stages_of_a_vq_vae_resume(fit, tmp_path):
+    def trained(stop=(), folder=None):
+        vae = pv.models.VQVAE((3, 3), 4, positions=2, hidden=4, prior_size=(4, 1, 1))
+        options = {"epochs": 2, "batch_size": 32, "progress": False, "device": "cpu", "fast": False}
+        pv.fit(vae, bits(), checkpoint=folder and folder / "codes", **options)
+        vae.fit_prior(bits(), checkpoint=folder and folder / "prior", callbacks=stop, **options)
+        return everything(vae)
+
+    trained(stop_at(2), tmp_path)
+    with pytest.warns(UserWarning, match="codes is finished"):
+        assert_close(trained(folder=tmp_path), trained(), 0)
+
+
 def version_2_run(folder, **options):
     vae = GaussianVAE(3, 1, "normal", hidden=2)
     y = np.arange(18).reshape(6, 3) / 10

@@ -120,3 +120,12 @@ def test_holes_are_refused_where_they_were_not_declared():
             vae.impute(data)
     with pytest.raises(pv.ProgramError, match="missing=True"):
         vae.impute(bits())
+
+
+def test_enumerated_codes_give_the_exact_marginal_of_a_row_with_holes():
+    settings = {"patch": 2, "hidden": 4, "quantizer": "soft", "local": True, "network": "conv1d"}
+    vae = perturb(models.VQVAE(4, 3, missing=True, **settings))
+    rows = f32([[1, 0, 0, 1], [1, 1, 0, 1], [1, np.nan, 0, 1]])
+    evidence = pv.evaluate(vae, rows, draws=1).log_evidence
+    assert logsumexp(evidence[:2]) == pytest.approx(evidence[2], abs=1e-5)
+    assert vae.impute(rows, draws=4000)[2, 1] == pytest.approx(softmax(evidence[:2])[1], abs=0.02)

@@ -83,11 +83,14 @@ def test_each_field_gives_back_its_values(seed):
 def test_the_density_is_normalized_in_the_datas_own_units(tmp_path):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"mass": rng.normal(4e6, 800, 30), "kind": rng.choice(list("abc"), 30)})
-    vae = perturb(TabularVAE.from_frame(frame, hidden=4), 0.03)
+    vae = perturb(TabularVAE.from_frame(frame, latent=1, hidden=4), 0.03)
     masses = np.arange(-8000, 8000, 250) + 4e6
     grid = pd.DataFrame(itertools.product(masses, "abc"), columns=["mass", "kind"])
-    density = np.exp(pv.evaluate(vae, grid, draws=500).log_evidence)
-    assert 250 * density.sum() == pytest.approx(1, abs=0.02)
+    z = np.arange(-9, 9, 0.25)
+    table = pv.log_densities(
+        vae, grid.loc[grid.index.repeat(len(z))], np.tile(z, len(grid))[:, None]
+    )
+    assert 250 * 0.25 * np.exp(sum(table.model.values())).sum() == pytest.approx(1, abs=1e-3)
     vae.save(tmp_path)
     z = vae.encode(frame)
     other = pv.log_densities(pv.load(tmp_path, "numpyro"), frame[["kind", "mass"]], z)

@@ -67,6 +67,8 @@ def test_two_processes_train_as_one(ppl, tmp_path):
     for name in first:
         assert_close(first[name], second[name], 0)
     assert_like_one_device(first["shared"], ranks.shared_data(ppl, device="cpu"), 2)
+    assert first["codebook"]["codebook/hits"].sum() == pytest.approx(4 * (1 - 0.98**12), 1e-4)
+    assert_close(first["resumed"], first["codebook"], 0)
     np.testing.assert_allclose(first["own"]["w"], -2 / 6, rtol=1e-6)
 
 

@@ -43,7 +43,6 @@ class Intake:
         self, data: Any, names: list[str] | None = None, enough: Enough | None = None
     ) -> Columns:
         """The data as it is given. A DataFrame's columns are put in the order of `names`."""
-        data = self.adapt(data) if self.adapt else data
         if descends_from(data, "torch", "TensorDataset") and type(data).__name__ == "TensorDataset":
             data = tuple(data.tensors[: self.arguments])
 
@@ -58,6 +57,9 @@ class Intake:
             return Indexed(data, to_arrays).columns()
         if kind == "stream":
             return Stream(data, to_arrays, enough).columns()
+        if _is_stored(data):
+            return Stored(data, lambda rows: to_arrays(rows)[0]).columns()
+        data = self.adapt(data) if self.adapt else data
         return require_examples(self._columns(data, names, lazily=True))
 
     def _kind(self, data: Any) -> str:

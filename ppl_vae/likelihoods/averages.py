@@ -5,8 +5,10 @@ from ppl_vae.likelihoods.base import Likelihood
 from ppl_vae.likelihoods.bernoulli import Bernoulli
 from ppl_vae.likelihoods.normal import Normal
 
-AFFINE = (Bernoulli, Normal)
-"""Those for which ln P(y | a) - ln P(y | b) is affine in y."""
+
+def is_affine(likelihood: Likelihood) -> bool:
+    """Whether ln P(y | a) - ln P(y | b) is affine in y, on the scale of 0 to 1."""
+    return type(likelihood) in (Bernoulli, Normal) and getattr(likelihood, "unit", 1) == 1
 
 
 def gain_over_first(likelihood: Likelihood, table: Array, shares: Array, y: Array) -> Array:

@@ -78,15 +78,17 @@ class Likelihood(Layer, ABC):
         ppl, xp, whole = self.ppl, self.ppl.xp, self(output, batch_dims)
         if not missing:
             return ppl.sample(name, whole, obs=y)
-        if not hasattr(whole, "reinterpreted_batch_ndims"):
+        if whole.event_shape and not hasattr(whole, "reinterpreted_batch_ndims"):
             raise ProgramError(
                 "missing=True needs values that are independent given z. Have the decoder return "
                 "an array, or an elementwise distribution under .to_event(...)."
             )
-        unit, seen = whole.base_dist, ~xp.isnan(y)
+        unit, seen = whole, ~xp.isnan(y)
+        while hasattr(unit, "reinterpreted_batch_ndims"):
+            unit = unit.base_dist
         for _ in unit.event_shape:  # values that are scored together count only together
             seen = xp.all(seen, axis=-1)
-        masked = unit.mask(seen).to_event(whole.reinterpreted_batch_ndims)
+        masked = unit.mask(seen).to_event(len(whole.event_shape) - len(unit.event_shape))
         return ppl.sample(name, masked, obs=_filled(xp, y))
 
     @abstractmethod

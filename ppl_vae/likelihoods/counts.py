@@ -11,15 +11,11 @@ from ppl_vae.backends.calculus import get_calculus
 from ppl_vae.backends.density import Density
 from ppl_vae.likelihoods.base import GAIN, Likelihood
 from ppl_vae.likelihoods.stirling import HALF_LOG_TAU, deviance, stirling_error
-from ppl_vae.nets.heads import bounded
+from ppl_vae.nets.heads import bounded, clipped
 
 LARGEST_LOG = 80.0
 LARGEST_DRAWN_RATE = 1e9  # jax draws 32-bit counts
 LOG_DISPERSION_RANGE = (-20.0, 20.0)
-
-
-def _at_most(xp: Any, x: Array, most: float) -> Array:
-    return xp.where(x > most, most, x)
 
 
 class PoissonCounts(Density):
@@ -46,7 +42,7 @@ class PoissonCounts(Density):
         return self.ppl.xp.broadcast_to(self.ppl.xp.exp(self.log_mean), shape)
 
     def draw(self, shape: tuple[int, ...]) -> Array:
-        ppl, rate = self.ppl, _at_most(self.ppl.xp, self.rate(shape), LARGEST_DRAWN_RATE)
+        ppl, rate = self.ppl, clipped(self.ppl.xp, self.rate(shape), 0.0, LARGEST_DRAWN_RATE)
         return ppl.xp.astype(get_calculus(ppl.name).draw(ppl.dist.Poisson(rate)), rate.dtype)
 
     def mean(self) -> Array:
@@ -64,7 +60,10 @@ class NegativeBinomialCounts(PoissonCounts):
 
     def above_zero(self, k: Array) -> Array:
         ppl, xp, r = self.ppl, self.ppl.xp, self.r
-        mean, growth = xp.exp(_at_most(xp, self.log_mean, LARGEST_LOG)), xp.log1p(k / r)
+        mean, growth = (
+            xp.exp(clipped(xp, self.log_mean, -LARGEST_LOG, LARGEST_LOG)),
+            xp.log1p(k / r),
+        )
         change = (k - mean) / (r + mean)
         near = change > -0.5
         # ln((r + k) / (r + mean))

@@ -18,11 +18,6 @@ def image_shape(shape: tuple[int, ...]) -> tuple[int, int, int]:
             f"Convolutions take (height, width) or (height, width, channels), not {shape}. "
             "Use network='mlp'."
         )
-    if len(shape) == 3 and shape[0] <= 4 < min(shape[1:]):
-        raise ValueError(
-            f"Shape {shape} seems to have its channels first. Move them last, with "
-            "np.moveaxis(images, 1, -1), and pass shape=(height, width, channels)."
-        )
     return shape[0], shape[1], math.prod(shape[2:])
 
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from array_api_compat import device
@@ -22,18 +23,28 @@ HEAD_WIDTH = 32
 ATTENDED_SIDE = 8
 
 
+class Steering(NamedTuple):
+    """What a denoiser gets beside the noise level: one of some classes, a vector, or nothing."""
+
+    classes: int | None = None
+    width: int = 0
+
+
 class Context(Layer):
     """A vector for the noise level and the class. Class -1 is none."""
 
-    def __init__(self, rng: np.random.Generator, classes: int | None) -> None:
+    def __init__(self, rng: np.random.Generator, steering: Steering) -> None:
         self.first, self.second = Linear(rng, 2 * WAVES, CONTEXT), Linear(rng, CONTEXT, CONTEXT)
+        classes, width = steering
         self.classes = classes and Embedding(rng, classes + 1, CONTEXT, scale=0.5)
+        self.condition = width and Linear(rng, width, CONTEXT, gain=3.0)
 
     def __call__(self, log_snr: Array, labels: Array) -> Array:
         xp = self.ppl.xp
         rates = 0.05 * 1.5 ** xp.arange(WAVES, dtype=log_snr.dtype, device=device(log_snr))
         angles = log_snr[:, None] * rates
         x = self.second(self.silu(self.first(xp.concat([xp.sin(angles), xp.cos(angles)], axis=-1))))
+        x = x + self.condition(labels) if self.condition else x
         return self.silu(x + self.classes(labels + 1) if self.classes else x)
 
 
@@ -82,13 +93,13 @@ class UNet(Denoiser):
         shape: tuple[int, ...],
         widths: Sequence[int],
         blocks: int,
-        classes: int | None,
+        steering: Steering,
         bounded: bool,
     ) -> None:
         grid, colors = as_image(shape)
         self.image, self.bounded = (*grid, colors), bounded
         scales = [(grid.halved(times), width) for times, width in enumerate(widths)]
-        self.context = Context(rng, classes)
+        self.context = Context(rng, steering)
         inputs = colors * (EDGE_FEATURES if bounded else 1)
         self.stem = Conv(rng, inputs, widths[0], window=grid.window)
         self.down, self.up = (
@@ -126,11 +137,11 @@ class ResidualMLP(Denoiser):
         shape: tuple[int, ...],
         widths: Sequence[int],
         blocks: int,
-        classes: int | None,
+        steering: Steering,
         bounded: bool,
     ) -> None:
         size, parts = math.prod(shape), EDGE_FEATURES if bounded else 1
-        self.bounded, self.context = bounded, Context(rng, classes)
+        self.bounded, self.context = bounded, Context(rng, steering)
         self.enter = [Linear(rng, *pair) for pair in itertools.pairwise([size * parts, *widths])]
         self.blocks = [[Block(rng, Grid(1, 1), width) for _ in range(blocks)] for width in widths]
         self.head = Linear(rng, widths[-1], size, BRANCH_GAIN)
@@ -153,7 +164,7 @@ def make_denoiser(
     network: str | None,
     hidden: int | Sequence[int] | None,
     blocks: int,
-    classes: int | None,
+    steering: Steering,
     bounded: bool,
     seed: int,
 ) -> tuple[Callable[[], Denoiser], int]:
@@ -174,4 +185,4 @@ def make_denoiser(
     )
     kind = UNet if convolves else ResidualMLP
     footprint = math.prod(shape[:2]) * widths[0] if convolves else max(widths)
-    return lambda: kind(rng, shape, widths, blocks, classes, bounded), footprint
+    return lambda: kind(rng, shape, widths, blocks, steering, bounded), footprint

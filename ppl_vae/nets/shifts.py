@@ -15,11 +15,7 @@ LOG_SCALE_RANGE = (-8.0, 8.0)
 
 def make_shift(rng: np.random.Generator, inputs: int, outputs: int) -> Linear | None:
     """A layer that starts at zero, so that the prior starts as it would without the condition."""
-    if not inputs:
-        return None
-    layer = Linear(rng, inputs, outputs)
-    layer.weight *= 0
-    return layer
+    return Linear(rng, inputs, outputs, gain=0.0) if inputs else None
 
 
 def shifted_mixture(prior: MixturePrior, shift: Array) -> MixturePrior:

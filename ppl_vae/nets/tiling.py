@@ -8,13 +8,19 @@ import numpy as np
 
 from ppl_vae.backends import Array
 from ppl_vae.errors import require_choice, require_count
-from ppl_vae.nets.cells import Canvas, Cell, Grid, Upsample, as_image, downsample
+from ppl_vae.nets.cells import Canvas, Cell, Grid, Upsample, downsample
 from ppl_vae.nets.layers import Conv, Layer, Linear, Norm
 from ppl_vae.nets.mlp import MLP
 from ppl_vae.nets.pairs import read_sizes
 
 CELLS, CELL_GAIN = 2, 0.5
 DEFAULT_PATCH, DEFAULT_POSITIONS = 4, 4
+
+
+def convolved_axes(shape: tuple[int, ...], network: str | None, positions: int | None) -> int:
+    require_choice("network", network, [None, "conv", "conv1d", "mlp"])
+    network = network or ("conv" if len(shape) in (2, 3) and positions is None else "mlp")
+    return {"mlp": 0, "conv1d": 1, "conv": 2}[network]
 
 
 class Tiling:
@@ -31,12 +37,10 @@ class Tiling:
         positions: int | None,
         local: bool,
     ) -> None:
-        require_choice("network", network, [None, "conv", "conv1d", "mlp"])
         if not shape:
             raise ValueError("shape needs at least one axis. For single numbers, use shape=(1,).")
-        network = network or ("conv" if len(shape) in (2, 3) and positions is None else "mlp")
         self.shape, self.unit, self.local = shape, shape, local
-        self.axes = {"mlp": 0, "conv1d": 1, "conv": 2}[network]
+        self.axes = convolved_axes(shape, network, positions)
         if (positions is not None) if self.axes else (patch is not None or local):
             raise ValueError(
                 "positions= goes with network='mlp', and patch= and local= with others."
@@ -52,11 +56,11 @@ class Tiling:
         if self.patch != 2**self.halvings:
             raise ValueError(f"patch must be a power of 2, not {patch}.")
         if len(shape) - self.axes not in (0, 1):
-            raise ValueError(f"{network} takes {self.axes} axes and perhaps channels, not {shape}.")
+            raise ValueError(
+                f"The network takes {self.axes} axes and perhaps channels, not {shape}."
+            )
         sides, channels = shape[: self.axes], shape[self.axes :]
-        self.grid, self.colors = (
-            as_image(shape) if self.axes == 2 else (Grid(1, *sides), math.prod(channels))
-        )
+        self.grid = Grid(*sides) if self.axes == 2 else Grid(1, *sides)
         self.tokens = tuple(self.grid.halved(self.halvings))[-self.axes :]
         self.positions = math.prod(self.tokens)
         if local and any(side % self.patch for side in sides):
@@ -94,10 +98,12 @@ class Tiling:
             )
         return widths * self.halvings if self.axes and len(widths) == 1 else widths
 
-    def encoder(self, rng: np.random.Generator, widths: tuple[int, ...], size: int) -> Layer:
+    def encoder(
+        self, rng: np.random.Generator, inputs: tuple[int, ...], widths: tuple[int, ...], size: int
+    ) -> Layer:
         if self.axes:
-            return GridEncoder(rng, self.grid, self.colors, widths, size)
-        return MLP(rng, self.shape, widths, (*self.tokens, size), "silu")
+            return GridEncoder(rng, self.grid, math.prod(inputs[self.axes :]), widths, size)
+        return MLP(rng, inputs, widths, (*self.tokens, size), "silu")
 
     def decoder(
         self, rng: np.random.Generator, widths: tuple[int, ...], size: int, outputs: int
