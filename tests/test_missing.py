@@ -113,6 +113,13 @@ def test_training_on_holes_learns_to_fill_them(fit):
     assert (filled[list(frame)].round().to_numpy() == y)[holes].mean() > 0.9
 
 
+def test_a_report_shows_holes_as_holes():
+    y = holed(bits(4))
+    vae = models.CategoricalVAE((3, 3), 2, 0, hidden=4, missing=True)
+    report = pv.diagnose(vae, y, checks=["predictive"], draws=100, progress=False)
+    np.testing.assert_array_equal(report.observed["y"], y)
+
+
 def test_holes_are_refused_where_they_were_not_declared():
     vae = models.GaussianVAE((3, 3), 2, hidden=4)
     for data in (holed(bits()), np.ma.masked_invalid(holed(bits()))):

@@ -128,6 +128,14 @@ def pad_right(x: Array, dims: int) -> Array:
     return x[(..., *[None] * dims)] if dims else x
 
 
+def counted_values(xp: Any, site: Site) -> Array:
+    """For each entry of the site's value, whether no mask hides it."""
+    counted = xp.ones_like(site.value, dtype=xp.bool)
+    if site.mask is None:
+        return counted
+    return counted & (site.mask is not False and pad_right(site.mask, len(site.base.event_shape)))
+
+
 def unwrap(site: Site, wrappers: tuple[type, ...]) -> Site:
     """Fill in `base`, `unit_dims` and `mask` by peeling the distribution's wrappers."""
     base, unit_dims, masks = site.distribution, 0, [(site.mask, 0)]

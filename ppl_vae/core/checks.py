@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ppl_vae.backends import Array, Arrays, Batch
-from ppl_vae.backends.site import Site, pad_right
+from ppl_vae.backends.site import Site, counted_values, pad_right
 from ppl_vae.core.layout import Layout
 from ppl_vae.core.programs import Programs, Run
 from ppl_vae.core.table import sum_to_plate
@@ -31,9 +31,7 @@ def _outside_support(xp: Any, site: Site) -> Array:
         inside = None
     if inside is not None and not site.point_mass:
         bad = bad | pad_right(~inside, max(0, site.value.ndim - inside.ndim))
-    if site.mask is not None:
-        bad = bad & (site.mask is not False and pad_right(site.mask, len(site.base.event_shape)))
-    return bad
+    return bad if site.mask is None else bad & counted_values(xp, site)
 
 
 def measure_values(programs: Programs, batch: Batch) -> dict[str, Arrays]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ppl_vae.backends import Array, Arrays, Batch
 from ppl_vae.backends.calculus import get_calculus
-from ppl_vae.backends.site import Site, move_axis, pad_right
+from ppl_vae.backends.site import Site, counted_values, move_axis, pad_right
 from ppl_vae.core import sampling
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.enumeration import logsumexp
@@ -106,11 +106,7 @@ def _block(
 def _masks(programs: Programs, batch: Batch, _: Arrays) -> Arrays:
     xp, masks = programs.ppl.xp, {}
     for site in _observed(programs, programs.trace(programs.model, batch, score=False).sites):
-        seen = xp.ones_like(site.value, dtype=xp.bool)
-        if site.mask is not None:
-            seen = seen & (
-                site.mask is not False and pad_right(site.mask, len(site.base.event_shape))
-            )
+        seen = counted_values(xp, site)
         masks[site.name] = rows_first(xp, replace(site, value=seen), programs.plate)
     return masks
 

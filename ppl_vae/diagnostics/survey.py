@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppl_vae.backends import Array, Arrays
-from ppl_vae.backends.site import Site, Trace, move_axis
+from ppl_vae.backends.site import Site, Trace, counted_values, move_axis
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.enumeration import complete_run
 from ppl_vae.diagnostics.subject import Block, Inputs, Kernels, Subject, joined
@@ -76,8 +77,15 @@ class Surveyor(Kernels):
         )
         given = {n: move_axis(self.xp, z, 0, sites[n].row_axis(plate)) for n, z in latents.items()}
         model = programs.trace(programs.model, inputs.batch, given=given)
-        observed = {n: self.by_row(model.sites[n]) for n in self.layout.observed}
+        observed = {n: self.by_row(self._with_holes(model.sites[n])) for n in self.layout.observed}
         return self._likelihood(model), observed
+
+    def _with_holes(self, site: Site) -> Site:
+        """A masked entry holds some filling, which must not be reported as data."""
+        if site.mask is None:
+            return site
+        counted = counted_values(self.xp, site)
+        return replace(site, value=self.xp.where(counted, 1.0 * site.value, math.nan))
 
 
 def block_size(subject: Subject) -> int:

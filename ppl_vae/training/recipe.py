@@ -1,5 +1,6 @@
 """What a run is to do: the caller's options, completed by the family's defaults."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Mapping
@@ -100,8 +101,8 @@ def make_recipe(
         "the data's length": batches.examples,
         "the data's checksum": batches.fingerprint,
         "the rows of a step": batches.rows,
-        "objective": re.sub(r" at 0x[0-9a-fA-F]+", "", repr(chosen)),
-        "optimizer": None if options.optimizer is None else _kind(options.optimizer),
+        "objective": _label(chosen),
+        "optimizer": None if options.optimizer is None else type(options.optimizer).__name__,
         "lr": None if options.optimizer is not None else [rate.label for rate in rates],
         "average": float(average or 0),
         "clip": float(clip or 0),
@@ -115,8 +116,12 @@ def make_recipe(
     )  # fmt: skip
 
 
-def _kind(optimizer: Any) -> str:
-    return type(optimizer).__name__
+def _label(objective: Any) -> str:
+    """Without default settings, so that a release may add one and still resume older runs."""
+    fields = dataclasses.fields(objective) if dataclasses.is_dataclass(objective) else ()
+    settings = ((field, getattr(objective, field.name)) for field in fields if field.repr)
+    shown = ", ".join(f"{f.name}={value!r}" for f, value in settings if value != f.default)
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", f"{type(objective).__name__}({shown})")
 
 
 def _groups(

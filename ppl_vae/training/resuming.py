@@ -53,8 +53,8 @@ class Keeper:
         for key, theirs in self.notes.get("facts", {}).items():
             if self.facts.get(key, theirs) != theirs:
                 raise CheckpointError(
-                    f"{self.folder} holds another run: {key} is {theirs!r} there, and "
-                    f"{self.facts[key]!r} here. Repeat that call to resume it. {ELSEWHERE}"
+                    f"{self.folder} holds another run: {key} is {theirs!r:.200} there, and "
+                    f"{self.facts[key]!r:.200} here. Repeat that call to resume it. {ELSEWHERE}"
                 )
         if self.notes.get("done", 0) > recipe.steps:
             raise CheckpointError(

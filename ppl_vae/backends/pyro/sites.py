@@ -38,6 +38,8 @@ class OutOfPlaceNoise(TorchFunctionMode):
             return (
                 torch.rand(args[0].shape, dtype=args[0].dtype, device=args[0].device) < args[0]
             ).to(args[0].dtype)
+        if func is Tensor.clamp_ and list(kwargs or ()) == ["min"]:  # Gamma's, which vmap lacks
+            return args[0].clamp_min_(kwargs["min"])
         if func in (Tensor.uniform_, Tensor.exponential_, Tensor.cauchy_):
             args = (torch.rand_like(args[0]), *args[1:])
         return func(*args, **(kwargs or {}))
