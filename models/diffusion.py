@@ -287,7 +287,7 @@ class Diffusion(Chain, Family):
             label is None or not (self.classes and self.label_dropout)
         ):
             raise ValueError(
-                "guidance= needs classes=, label=, and training with label_dropout above 0."
+                "guidance= needs label=, classes= and training with label_dropout above 0."
             )
         top = level or self.levels
         steps = top if steps is None else min(top, require_count("steps", steps))
