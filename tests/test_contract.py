@@ -95,9 +95,11 @@ CASES = {
     ),
 }
 
+ELSEWHERE = {"Chain", "Condition", "TabularVAE"}  # two are no families; see test_tabular.py
+
 
 def test_every_family_has_a_case():
-    assert {case[0].__name__ for case in CASES.values()} == set(models.__all__) - {"Chain"}
+    assert {case[0].__name__ for case in CASES.values()} == set(models.__all__) - ELSEWHERE
 
 
 @pytest.fixture(params=CASES)

@@ -1,11 +1,12 @@
 """Checks that need numbers: values against supports, and examples against their neighbors."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ppl_vae.backends import Array, Arrays, Batch
-from ppl_vae.backends.site import Site, pad_right
+from ppl_vae.backends.site import Site, counted_values, pad_right
 from ppl_vae.core.layout import Layout
 from ppl_vae.core.programs import Programs, Run
 from ppl_vae.core.table import sum_to_plate
@@ -30,9 +31,7 @@ def _outside_support(xp: Any, site: Site) -> Array:
         inside = None
     if inside is not None and not site.point_mass:
         bad = bad | pad_right(~inside, max(0, site.value.ndim - inside.ndim))
-    if site.mask is not None:
-        bad = bad & (site.mask is not False and pad_right(site.mask, len(site.base.event_shape)))
-    return bad
+    return bad if site.mask is None else bad & counted_values(xp, site)
 
 
 def measure_values(programs: Programs, batch: Batch) -> dict[str, Arrays]:
@@ -53,7 +52,9 @@ def measure_values(programs: Programs, batch: Batch) -> dict[str, Arrays]:
     return facts
 
 
-def judge_values(layout: Layout, facts: dict[str, Arrays], batch: Batch, rows: np.ndarray) -> None:
+def judge_values(
+    layout: Layout, facts: dict[str, Arrays], batch: Batch, rows: Sequence[int]
+) -> None:
     for name, site in layout.run.model.of_kind("observed").items():
         fact = facts[f"model {name}"]
         if fact["outside"].any():
@@ -66,7 +67,7 @@ def judge_values(layout: Layout, facts: dict[str, Arrays], batch: Batch, rows: n
     for side, trace in layout.run._asdict().items():
         for name, site in trace.scored.items():
             fact, where = facts[f"{side} {name}"], f"the {side}'s site {name!r}"
-            broken = np.flatnonzero(fact["not finite"])
+            broken = np.flatnonzero(fact["not finite"]).tolist()
             for index, array in enumerate(batch):
                 for bad in (i for i in broken if not np.isfinite(array[i]).all()):
                     raise DataError(
@@ -83,7 +84,7 @@ def judge_values(layout: Layout, facts: dict[str, Arrays], batch: Batch, rows: n
                     f"The guide draws values of {name!r} that the model's {_family(site)} cannot "
                     "take. Give the guide a distribution with the same support."
                 )
-            if broken.size:
+            if broken:
                 raise ProgramError(
                     f"The log-density of {where} is not finite. Standardize large data, and look "
                     "for an overflow or a zero scale in what feeds the site."
@@ -96,7 +97,10 @@ def _family(site: Site) -> str:
 
 def _remedy(site: Site, fact: Arrays, value: float) -> str:
     if not np.isfinite(value):
-        return "and NaN or inf has no likelihood. Drop or fill such values, or mask them."
+        return (
+            "and NaN or inf has no likelihood. Drop or fill such values, or mask them: a family "
+            "with missing=True takes NaN as missing."
+        )
     if _family(site) != "Bernoulli":
         return (
             f"outside the support of its {_family(site)}, {site.base.support}. Correct the data, "
@@ -107,7 +111,7 @@ def _remedy(site: Site, fact: Arrays, value: float) -> str:
     )
     return (
         f"and a Bernoulli takes only 0 and 1. {rescale} them, as the VAE's "
-        "binarize='dynamic' does, or choose a likelihood for grey values."
+        "binarize='dynamic' does, or choose likelihood='continuous_bernoulli'."
     )
 
 
