@@ -36,7 +36,7 @@ class Autoregressive(Chain):
         pad: what fills the end of a shorter sequence, besides -1.
         width, depth, heads, dropout: of the transformer.
         decoder: your own causal module, from (rows, positions) of tokens to each next one's logits.
-        start: the token that your decoder reads first; by default `vocab`.
+        start: the token that your decoder reads first.
     """
 
     exact_encoder = True
@@ -63,8 +63,11 @@ class Autoregressive(Chain):
         self.vocab, self.length = require_count("vocab", vocab), require_count("length", length)
         self.pad = require_count("pad", pad, least=-(2**31))
         self.dropout = require_number("dropout", dropout, below=1)
-        if (start is not None) if decoder is None else dropout:
-            raise ValueError("start= goes with your own decoder=, and dropout= with ours.")
+        if (start is None) != (decoder is None) or (dropout and decoder is not None):
+            raise ValueError(
+                "Your own decoder= needs start=, the token that it reads first, and does its own "
+                "dropout. Otherwise leave start= out."
+            )
         self.first = self.vocab if start is None else require_count("start", start, least=0)
         rng = np.random.default_rng(require_count("seed", seed, least=0))
         if decoder is None:
@@ -85,6 +88,8 @@ class Autoregressive(Chain):
         tokens = np.random.default_rng(0).integers(self.vocab, size=(1, min(self.length, 8)))
         later = np.arange(tokens.size) >= tokens.size // 2
         first, second = self.apply(self._logits, np.r_[tokens, (tokens + later) % self.vocab])
+        if np.isnan(first).any():
+            raise ProgramError(f"The decoder gives NaN. Check that it can read start={self.first}.")
         early = slice(tokens.size // 2 + 1)
         if not np.allclose(first[early], second[early], rtol=1e-3, atol=1e-4):
             raise ProgramError(
@@ -147,7 +152,7 @@ class Autoregressive(Chain):
         top_k: int | None = None,
         seed: int | None = None,
     ) -> np.ndarray:
-        """Draw `n` sequences, with a key-value cache.
+        """Draw `n` sequences, with a key-value cache. One that draws `pad` ends there.
 
         Args:
             prompt: the tokens that all of them start with, or those of each; rows repeat up to `n`.
@@ -160,20 +165,22 @@ class Autoregressive(Chain):
             prompt = [prompt]
         known = np.full((1, length), BLANK)
         if prompt is not None and len(prompt):
-            known = read_sequences(prompt, self.vocab, length, self.pad, allow_empty=True)
+            known = read_sequences(prompt, self.vocab, length, self.pad)
         rows = len(known) if n is None else require_count("n", n)
         if rows * length > MOST_DRAWN_VALUES:
             raise ValueError(f"{rows} sequences hold more than 2^32 tokens. Draw them in parts.")
-        tokens = np.full((rows, max(length, self.length)), BLANK, np.int64)
+        span = min(self.length, 2 ** (length - 1).bit_length())  # few sizes, so few compilations
+        tokens = np.full((rows, max(length, span)), BLANK, np.int64)
         tokens[:, :length] = known[np.arange(rows) % len(known)]
         complete = Completion.checked(self, temperature, top_k)
-        last = tokens.shape[1] - self.length
-        for start in [*range(0, last, max(1, self.length // 2)), last]:
-            window = tokens[:, start : start + self.length]
+        last = tokens.shape[1] - span
+        for start in [*range(0, last, max(1, span // 2)), last]:
+            window = tokens[:, start : start + span]
             if (window == BLANK).any():
                 own = None if seed is None else derive_seed(require_count("seed", seed, 0), start)
                 window[:] = self.apply(complete, window, seed=own)
-        return tokens[:, :length]
+        ended = np.logical_or.accumulate(tokens == self.pad, axis=1)
+        return np.where(ended, self.pad, tokens)[:, :length]
 
     def impute(self, y: Any, **options: Any) -> Any:
         refuse("Autoregressive", "missing values", True, NO_HOLES)

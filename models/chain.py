@@ -1,5 +1,6 @@
 """The lecture's hierarchy, of which diffusion and autoregressive models are instances."""
 
+import warnings
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -46,6 +47,11 @@ class Chain(VAE, ABC):
         return self.ppl.sample("y", output, obs=y)
 
     def guide(self, y: Array, *given: Array) -> None:
+        if self.refusal:  # only a stock handler gets here
+            warnings.warn(
+                f"This runs {self.levels} levels one by one. pv.fit and pv.evaluate take one pass.",
+                stacklevel=2,
+            )
         with self.ppl.plate("data", y.shape[0]):
             z = y
             for level in range(1, self.levels + 1):

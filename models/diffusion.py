@@ -1,5 +1,6 @@
 """Diffusion (Ho, Jain and Abbeel 2020; Kingma et al. 2021): a chain whose encoder adds noise."""
 
+import copy
 import inspect
 import math
 from collections.abc import Sequence
@@ -176,7 +177,9 @@ class Diffusion(Chain, Family):
         estimate = reverse.estimate(
             z, level.log_snr, ppl.stop_gradient(output) if simple else output
         )
-        levels = level.kl_weight * self.half_square((x - estimate) * signal / noise)
+        levels = level.kl_weight * self.half_square(
+            (x - reverse.in_range(estimate)) * signal / noise
+        )
         top = expit(self.log_snr[-1])
         prior = (
             float(top) * self.half_square(x)
@@ -229,12 +232,18 @@ class Diffusion(Chain, Family):
         args, kwargs = self._arguments
         arguments = inspect.signature(self.__init__).bind(*args, **kwargs).arguments  # type: ignore[misc]
         arguments["levels"] = levels
-        other = type(self)(**arguments)
+        other = type(self)(**copy.deepcopy(arguments))
         other.set_params(self.params)
+        other.runtime.steps_trained = self.runtime.steps_trained
         return other
 
-    def generate(self, n: int | None = None, *, label: Any = None, **options: Any) -> np.ndarray:
+    def generate(
+        self, n: int | None = None, *, label: Any = None, like: Any = None, **options: Any
+    ) -> np.ndarray:
         """Draw `n` examples. `label` is one class, or one for each; see `denoise` for the rest."""
+        if like is not None:
+            named, (rows, *shape) = self._named(like, label=label, **options)
+            return laid_out(self.generate(n or rows, **named), tuple(shape))
         given = (
             self.conditions({"label": label, "covariates": options.get("covariates")}, None)
             if self.given
@@ -252,7 +261,7 @@ class Diffusion(Chain, Family):
             steps: the levels to visit, evenly spaced; by default all, which is P_gen itself.
             method: "ancestral", or "ddim", which adds no noise on the way.
             guidance: above 1, it strengthens the label.
-            mean, seed: as for `decode`.
+            mean: give the decoder's mean at z1; the steps down to z1 still draw.
         """
         z = to_host(z, "z").astype(np.float32)
         if not same_image(z.shape[1:], self.shape) or not len(z) or not np.isfinite(z).all():
@@ -299,6 +308,10 @@ class Diffusion(Chain, Family):
         ]
         if self.classes:
             labels = read_labels(np.atleast_1d(-1 if label is None else label), self.classes)
+            if len(labels) > len(z):
+                raise DataError(
+                    f"There are {len(labels)} labels for {len(z)} examples. Pass fewer."
+                )
             columns.append(np.resize(labels, len(z)))
         sampler = _Sampler(self, level, steps, method == "ancestral", guidance, mean)
         return laid_out(self.apply(sampler, *columns, seed=seed), self.given_shape or self.shape)
@@ -338,9 +351,14 @@ class Diffusion(Chain, Family):
     ) -> np.ndarray:
         """Add noise up to `level`, and `denoise`."""
         z = self.encode(y, level=level, mean=mean, seed=seed)
-        (_, *given), shape = self.runtime.read(y)
-        options |= {name: x[:] for name, x in zip(self.given or ["label"], given, strict=False)}
-        return laid_out(self.denoise(z, level, mean=mean, seed=seed, **options), shape)
+        options, (_, *shape) = self._named(y, mean=mean, seed=seed, **options)
+        return laid_out(self.denoise(z, level, **options), tuple(shape))
+
+    def _named(self, data: Any, **options: Any) -> tuple[dict[str, Any], tuple[int, ...]]:
+        """The options with the data's conditions by name, and the shape in which y was given."""
+        (y, *given), shape = self.runtime.read(data)
+        named = {name: x[:] for name, x in zip(self.given or ["label"], given, strict=False)}
+        return named | {k: x for k, x in options.items() if x is not None}, (len(y), *shape)
 
     def noise_profile(self, y: Any, *, points: int = 40, seed: int = 0) -> NoiseProfile:
         """Where along the noise the examples' bits are spent; `.plot()` draws it."""
@@ -357,7 +375,7 @@ class Diffusion(Chain, Family):
         signal, noise = schedules.signal_and_noise(self.ppl, log_snr, x)
         z = signal * x + noise * self.ppl.normal(x)
         estimate = reverse.estimate(z, log_snr, reverse.output(z, log_snr))
-        return self.half_square((x - estimate) * signal / noise)
+        return self.half_square((x - reverse.in_range(estimate)) * signal / noise)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ class HierarchicalVAE(Family, Chain):
         latents: the lengths of z1, ..., zN.
         step_hidden: the widths of each network between two latents.
 
-    The other arguments are GaussianVAE's, and shape the step between y and z1.
+    The other arguments are as for GaussianVAE, and shape the step between y and z1.
     """
 
     def __init__(
@@ -35,6 +35,8 @@ class HierarchicalVAE(Family, Chain):
         hidden: int | Sequence[int] | None = None,
         step_hidden: int | Sequence[int] = (100, 100),
         activation: str = "silu",
+        encoder: Any = None,
+        decoder: Any = None,
         missing: bool = False,
         condition: Conditioning = None,
         binarize: str | None = None,
@@ -52,8 +54,11 @@ class HierarchicalVAE(Family, Chain):
             widths = read_sizes("step_hidden", step_hidden)
             return MLP(networks.rng, (inputs,), widths, (2 * outputs,), activation)
 
-        self.up = [self.encoders(networks).encoder(2 * self.latents[0])]
-        self.down = [networks.decoder(self.latents[0] + extra, self.likelihood.output_shape)]
+        if encoder is None:
+            encoder = self.encoders(networks).encoder(2 * self.latents[0])
+        if decoder is None:
+            decoder = networks.decoder(self.latents[0] + extra, self.likelihood.output_shape)
+        self.up, self.down = [encoder], [decoder]
         for below, above in pairwise(self.latents):
             self.up.append(step(below, above))
             self.down.append(step(above + extra, below))

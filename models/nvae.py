@@ -28,7 +28,7 @@ class NVAE(Family):
     where the encoder gives only the shift and the ratio r.
 
     Args:
-        shape: an image's, in any layout. A vector counts as one position.
+        shape: an image's, in any layout. Anything else counts as one position.
         groups: their number, spread over scales that halve the image down to a side of 4; or one
             number for each scale, from the coarsest to that of half the image.
         latent: the channels of each group.
@@ -49,7 +49,7 @@ class NVAE(Family):
         backend: str = "pyro",
         seed: int = 0,
     ) -> None:
-        self.declare(shape, likelihood, missing, condition, axes=2 * (np.size(shape) > 1))
+        self.declare(shape, likelihood, missing, condition, axes=2 * (np.size(shape) in (2, 3)))
         if self.condition.width("prior") and set(self.condition.parts) != set(PARTS):
             raise ValueError(
                 "An NVAE's prior shares its tower with the encoder and the decoder, so they see "

@@ -1,14 +1,17 @@
 """The VQ-VAE of van den Oord, Vinyals and Kavukcuoglu (2017), in the lecture's two stages."""
 
 import math
+import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from array_api_compat import device
 
+from ppl_vae import checkpoint
 from ppl_vae.backends import Array, Batch
 from ppl_vae.core import sampling
 from ppl_vae.core.discrete import read_codes
@@ -26,7 +29,7 @@ from ppl_vae.nets.pairs import read_sizes
 from ppl_vae.nets.quantizers import FiniteScalar, Nearest, Quantizer, Soft, note_usage
 from ppl_vae.nets.tiling import Tiling, convolved_axes
 from ppl_vae.nets.tokens import BLANK, Predictor, Tokens, draw_token
-from ppl_vae.nets.transformer import Transformer
+from ppl_vae.nets.transformer import Transformer, require_heads
 from ppl_vae.objectives import EMVAE
 from ppl_vae.training import History, fit
 
@@ -99,6 +102,7 @@ class VQVAE(Family):
             raise ValueError("codes may be at most 2^20, and prior_size is (width, depth, heads).")
         axes = convolved_axes(read_sizes("shape", shape), network, positions)
         self.declare(shape, likelihood, missing, condition, axes)
+        require_heads(self.prior_size[0], self.prior_size[2])
         self.tiling = Tiling(self.shape, network, patch, positions, local)
         refuse("VQVAE", "condition on its prior", self.condition.width("prior"), NO_CONDITION)
         self.token_shape, self.positions = self.tiling.tokens, self.tiling.positions
@@ -136,7 +140,7 @@ class VQVAE(Family):
         self, frozen: bool, enumerate: bool | None, backend: str, binarize: str | None, seed: int
     ) -> None:
         """Declare the programs of the first stage, or of the second."""
-        self.prior = None
+        self.prior, self.frozen = None, ("encoder", "codebook") if frozen else ()
         if frozen:
             rng = np.random.default_rng(seed)
             self.prior = Transformer(rng, self.codes, self.positions, *self.prior_size)
@@ -365,6 +369,14 @@ class VQVAE(Family):
                 self.runtime.store.assign(stored | {names[name]: x for name, x in fitted.items()})
                 self.runtime.rank = prior.runtime.rank
                 self.to(options.get("device"))
+
+    def load_weights(self, path: str | os.PathLike[str]) -> Self:
+        """As `VAE.load_weights`. A checkpoint of the second stage brings its prior."""
+        if any(name.startswith("prior.") for name in checkpoint.read(Path(path), ())[0]):
+            stored = self.ppl.to_numpy(self.runtime.store.weights | self.runtime.store.buffers)
+            self._freeze()
+            self.runtime.store.assign(stored)
+        return super().load_weights(path)
 
     def _freeze(self) -> None:
         if not self.prior:

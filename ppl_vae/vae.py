@@ -62,6 +62,8 @@ class VAE:
     """Hook: the values that its networks hold at once for one example, which sizes the blocks."""
     refusal: str | None = None
     """Hook: why only the shortcuts below can be run, and what to do instead."""
+    frozen: tuple[str, ...] = ()
+    """Hook: prefixes of the weights and running state that `fit` leaves as they are."""
     missing: bool = False
     """Hook: its programs take NaN in the first argument for a missing value."""
     given_shape: tuple[int, ...] | None = None

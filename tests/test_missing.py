@@ -56,7 +56,7 @@ def test_a_row_with_holes_has_its_marginal_and_is_filled_from_its_conditional(ba
 
 
 def test_imputed_means_equal_the_gaussian_conditional_whatever_the_holes_hold(ppl, monkeypatch):
-    monkeypatch.setattr("ppl_vae.core.sampling.VALUES_A_CHUNK", 2**17)  # several blocks
+    monkeypatch.setattr("ppl_vae.core.sampling.chunk_room", lambda _: 2**17)  # several blocks
     problem = LinearGaussian(ppl)
 
     def model(y, seen):

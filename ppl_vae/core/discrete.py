@@ -10,9 +10,7 @@ from ppl_vae.errors import DataError
 from ppl_vae.nets.tokens import BLANK
 
 
-def read_sequences(
-    data: Any, vocab: int, length: int, pad: int = BLANK, allow_empty: bool = False
-) -> np.ndarray:
+def read_sequences(data: Any, vocab: int, length: int, pad: int = BLANK) -> np.ndarray:
     """An array, or a list of sequences of any lengths, as (rows, length) with blanks at the end."""
     if isinstance(data, tuple) and len(data) == 1:
         data = data[0]
@@ -39,7 +37,6 @@ def read_sequences(
     faults = {
         "has padding before a token. Pad at the end": (blank[:, :-1] & ~blank[:, 1:]).any(axis=1),
         f"has over {length} tokens. Cut it, or raise length=": ~blank[:, length:].all(axis=1),
-        "has no token. Drop it": blank.all(axis=1) & (not allow_empty),
     }
     for fault, found in faults.items():
         if found.any():

@@ -117,7 +117,7 @@ def _estimates(data: Admitted, draws: int, mean: bool, seed: int) -> dict[str, n
     both = bool(guide) and not any(s.point_mass or s.auxiliary for s in guide)
     both = both and not data.unreplayable()
     runs = math.ceil(draws / (1 + both))
-    room = sampling.VALUES_A_CHUNK // (layout.values_per_example * ROWS_A_BLOCK)
+    room = sampling.chunk_room(data) // (layout.values_per_example * ROWS_A_BLOCK)
     rounds = math.ceil(runs / max(1, room))
     settings = (math.ceil(runs / rounds), mean, both)
     merged: dict[str, np.ndarray] = {}

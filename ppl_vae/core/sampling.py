@@ -17,7 +17,9 @@ from ppl_vae.core.runtime import derive_seed
 from ppl_vae.data import take, to_host
 from ppl_vae.errors import DataError, ProgramError, require_count
 
-VALUES_A_CHUNK = 2**20
+VALUES_A_CHUNK = {"cpu": 2**20, "gpu": 2**25}
+CHEAP_VALUES = 2**14
+"""Examples this small are padded to 8 rows, and so need fewer sizes of compiled code."""
 MOST_DRAWN_VALUES = 2**32
 
 
@@ -70,6 +72,11 @@ def run_sampler(programs: Programs, sampler: Program, batch: Batch, _: Arrays) -
     return results[0] if isinstance(results[0], dict) else {"sample": results[0]}
 
 
+def chunk_room(data: Admitted) -> int:
+    runtime = data.runtime
+    return VALUES_A_CHUNK["cpu" if runtime.ppl.describe(runtime.store.device) == "cpu" else "gpu"]
+
+
 def over_rows(
     data: Admitted,
     fn: Callable[..., Arrays],
@@ -79,8 +86,10 @@ def over_rows(
     particles: int = 1,
 ) -> dict[str, np.ndarray]:
     """Apply `fn` to all rows, in chunks of a few sizes, so that compiled code is used again."""
-    most = max(8, VALUES_A_CHUNK // (data.layout.values_per_example * particles))
-    size = min(2 ** most.bit_length() // 2, 2 ** max(3, (len(data) - 1).bit_length()))
+    work, room = data.layout.values_per_example * particles, chunk_room(data)
+    most = max(1, room // work, min(8, 16 * room // work))
+    rows_wanted = max(len(data), 8 if work <= CHEAP_VALUES else 1)
+    size = min(2 ** most.bit_length() // 2, 2 ** (rows_wanted - 1).bit_length())
     call, parts = data.compiled(fn, *settings), []
     for rows, batch in data.chunks(size, seed):
         padded = tuple(np.resize(x[rows], (size, *x.shape[1:])) for x in latents.values())

@@ -180,6 +180,8 @@ def _encoder_draws(subject: Subject) -> tuple[survey.Draws, dict[str, np.ndarray
 def fingerprint(data: Admitted) -> str:
     """Equal for equal examples, as the programs see them, whatever their dtype and shape."""
     digest = hashlib.sha256(str(len(data)).encode())
-    for column in data.columns:
+    for index, column in enumerate(data.columns):
+        if index and column.dtype.kind == "i" and (column == -1).all():  # no label is known
+            continue
         digest.update(np.ascontiguousarray(column, np.float32).tobytes())
     return digest.hexdigest()

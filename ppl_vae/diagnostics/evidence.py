@@ -17,6 +17,8 @@ from ppl_vae.diagnostics import weights
 from ppl_vae.errors import require_count
 from ppl_vae.vae import VAE
 
+DRAWS, DRAWS_OF_A_BOUND = 1000, 20
+
 
 def mean_and_error(values: np.ndarray) -> str:
     """The mean over examples, with its standard error."""
@@ -138,21 +140,25 @@ _UNTRAINED = "The weights are at their initial values. For trained ones, pass pa
 
 
 def evaluate(
-    vae: VAE, data: Any, *, draws: int = 1000, seed: int = 0, progress: bool = True
+    vae: VAE, data: Any, *, draws: int | None = None, seed: int = 0, progress: bool = True
 ) -> Score:
     """Score each example from `draws` draws of the encoder, in evaluation mode.
+
+    By default there are 1,000, or 20 for a family's own bound, which more draws do not raise.
 
     Working memory grows with neither the data nor the draws. Training weights, such as `scale`
     handlers and subsampling, and training-only sites are left out. Where nothing is random, one
     draw is taken.
     """
-    draws, seed = require_count("draws", draws), require_count("seed", seed, least=0)
+    draws = None if draws is None else require_count("draws", draws)
+    seed = require_count("seed", seed, least=0)
     admitted = weights.admit_for_scoring(vae, data, "evaluate", "bound")
     weights.require_density(admitted.layout, "evaluate")
     return score_admitted(vae, admitted, draws, seed, progress)
 
 
-def score_admitted(vae: VAE, data: Admitted, draws: int, seed: int, progress: bool) -> Score:
+def score_admitted(vae: VAE, data: Admitted, draws: int | None, seed: int, progress: bool) -> Score:
+    draws = draws or (DRAWS_OF_A_BOUND if data.role == "bound" else DRAWS)
     moments = Moments(len(data), weights.kl_sites(data.layout))
     draws = 1 if weights.nothing_drawn(vae, data) else draws
     for rows, block in weights.blocks(data, draws, seed, progress):

@@ -18,7 +18,6 @@ from ppl_vae.errors import ProgramError
 from ppl_vae.vae import VAE
 
 Route = Literal["declared", "bound", "listed", "enumerated", "annealed", "importance"]
-DRAWS_OF_A_BOUND = 50
 CLEARLY = 4
 """Standard errors; more than is usual, as a few chains estimate their own error roughly."""
 
@@ -92,7 +91,7 @@ def by_bound(score: Score) -> Gap:
 
 def unweighed(vae: VAE, subject: Subject, seed: int) -> Weights:
     """The score alone, where there are no importance weights to judge."""
-    score = score_admitted(vae, subject.data, DRAWS_OF_A_BOUND, seed, subject.progress)
+    score = score_admitted(vae, subject.data, None, seed, subject.progress)
     unknown = np.full(len(subject), np.nan)
     return Weights(score, unknown, unknown, np.full(len(subject), "undefined"))
 

@@ -7,16 +7,25 @@ from ppl_vae.likelihoods.normal import Normal
 
 
 def is_affine(likelihood: Likelihood) -> bool:
-    """Whether ln P(y | a) - ln P(y | b) is affine in y, on the scale of 0 to 1."""
-    return type(likelihood) in (Bernoulli, Normal) and getattr(likelihood, "unit", 1) == 1
+    """Whether ln P(y | a) - ln P(y | b) is affine in y."""
+    return type(likelihood) in (Bernoulli, Normal)
 
 
 def gain_over_first(likelihood: Likelihood, table: Array, shares: Array, y: Array) -> Array:
-    """sum_k shares_k (ln P(y | table_k) - ln P(y | table_0)), for shares of shape (..., k)."""
-    xp = likelihood.ppl.xp
+    """sum_k shares_k (ln P(y | table_k) - ln P(y | table_0)), for shares of shape (..., k).
+
+    Each line is taken through the first mean, so that little cancels for data far from 0.
+    """
+    ppl, xp = likelihood.ppl, likelihood.ppl.xp
     table = table.reshape(len(table), *likelihood.output_shape)
     values = likelihood.elementwise(table)
-    at_0, at_1 = (values.log_prob(xp.full_like(table, x)).reshape(len(table), -1) for x in (0, 1))
-    at_0, at_1 = at_0 - at_0[:1], at_1 - at_1[:1]
-    lines = shares @ xp.concat([xp.sum(at_0, axis=1, keepdims=True), at_1 - at_0], axis=1)
-    return lines[..., 0] + xp.sum(lines[..., 1:] * y.reshape(*shares.shape[:-1], -1), axis=-1)
+    slopes = table - table[0]
+    if isinstance(likelihood, Normal):
+        loc, scale = likelihood.loc_and_scale(table)
+        slopes = (loc - loc[0]) / scale**2
+    center = ppl.stop_gradient(values.mean[0])
+    heights = values.log_prob(xp.broadcast_to(center, table.shape)).reshape(len(table), -1)
+    heights = xp.sum(heights - heights[0], axis=1, keepdims=True)
+    lines = shares @ xp.concat([heights, slopes.reshape(len(table), -1)], axis=1)
+    offsets = (y - center).reshape(*shares.shape[:-1], -1)
+    return lines[..., 0] + xp.sum(lines[..., 1:] * offsets, axis=-1)

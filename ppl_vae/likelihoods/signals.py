@@ -34,7 +34,7 @@ class Bits:
     bounded, cleanest = True, 3.0
 
     def of(self, y: Array) -> Array:
-        return 2 * y - 1
+        return 2.0 * y - 1
 
     def decoder(self, ppl: Backend, estimate: Array, spread: float) -> Any:
         return ppl.dist.Bernoulli(logits=2 * estimate / spread**2)

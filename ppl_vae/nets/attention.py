@@ -38,7 +38,7 @@ class Attention(Layer):
 
     def split(self, x: Array) -> tuple[Array, ...]:
         parts = self.project(self.norm(x)).reshape(*x.shape[:2], 3, self.heads, -1)
-        return tuple(self.ppl.xp.unstack(self.ppl.xp.permute_dims(parts, (2, 0, 3, 1, 4))))
+        return tuple(self.ppl.xp.permute_dims(parts, (2, 0, 3, 1, 4)))
 
     def merge(self, heads: Array) -> Array:
         x = self.ppl.xp.permute_dims(heads, (0, 2, 1, 3))

@@ -30,8 +30,10 @@ class Grid(NamedTuple):
 
 
 def as_image(shape: tuple[int, ...]) -> tuple[Grid, int]:
-    """The grid and the channels of an example. A vector is one position."""
-    height, width, channels = (1, 1, shape[0]) if len(shape) == 1 else image_shape(shape)
+    """The grid and the channels of an example. What is no image is one position."""
+    height, width, channels = (
+        image_shape(shape) if len(shape) in (2, 3) else (1, 1, math.prod(shape))
+    )
     return Grid(height, width), channels
 
 

@@ -110,6 +110,7 @@ class UNet(Denoiser):
         self.grow = [Upsample(rng, grid, wide, narrow) for grid, narrow, wide in steps]
         heads = widths[-1] // HEAD_WIDTH if widths[-1] % HEAD_WIDTH == 0 else 1
         self.attend = Attention(rng, widths[-1], heads, BRANCH_GAIN)
+        self.norm = Norm(widths[0])  # without it, one large step can silence every unit for good
         self.head = Conv(rng, widths[0], colors, window=grid.window, gain=BRANCH_GAIN)
 
     def __call__(self, z: Array, log_snr: Array, labels: Array | None = None) -> Array:
@@ -125,7 +126,7 @@ class UNet(Denoiser):
             x = skips[scale] + self.grow[scale](x) if scale < len(self.grow) else x
             for block in self.up[scale]:
                 x = block(x, context)
-        return self.head(self.silu(x)).reshape(z.shape)
+        return self.head(self.silu(self.norm(x))).reshape(z.shape)
 
 
 class ResidualMLP(Denoiser):
@@ -144,7 +145,7 @@ class ResidualMLP(Denoiser):
         self.bounded, self.context = bounded, Context(rng, steering)
         self.enter = [Linear(rng, *pair) for pair in itertools.pairwise([size * parts, *widths])]
         self.blocks = [[Block(rng, Grid(1, 1), width) for _ in range(blocks)] for width in widths]
-        self.head = Linear(rng, widths[-1], size, BRANCH_GAIN)
+        self.norm, self.head = Norm(widths[-1]), Linear(rng, widths[-1], size, BRANCH_GAIN)
         self.direct = Linear(rng, CONTEXT, parts, BRANCH_GAIN)
 
     def __call__(self, z: Array, log_snr: Array, labels: Array | None = None) -> Array:
@@ -156,7 +157,7 @@ class ResidualMLP(Denoiser):
             for block in blocks:
                 x = block(x, context)
         direct = self.ppl.xp.sum(features * self.direct(context)[:, None], axis=-1)
-        return (self.head(self.silu(x[:, 0, 0])) + direct).reshape(z.shape)
+        return (self.head(self.silu(self.norm(x[:, 0, 0]))) + direct).reshape(z.shape)
 
 
 def make_denoiser(

@@ -48,15 +48,22 @@ class Reverse:
         return signal * eps - noise * x if self.prediction == "v" else eps
 
     def estimate(self, z: Array, log_snr: Array, output: Array) -> Array:
-        """x, kept within the data's range, which can only bring it nearer."""
         signal, noise = signal_and_noise(self.ppl, log_snr, z)
-        x = signal * z - noise * output if self.prediction == "v" else (z - noise * output) / signal
+        if self.prediction == "v":
+            return signal * z - noise * output
+        return (z - noise * output) / signal
+
+    def in_range(self, x: Array) -> Array:
+        """Clipping an estimate to the data's range can only bring it nearer.
+
+        The decoder takes it unclipped: through a clip, its gradient would push on for ever.
+        """
         return straight_through(self.ppl, clipped(self.ppl.xp, x, -1, 1), x) if self.bounded else x
 
     def step(
         self, z: Array, x: Array, log_snr: Array, rise: Array, ancestral: bool = True
     ) -> tuple[Array, Array]:
-        """The loc and scale of z at a log-SNR higher by `rise`, given x.
+        """The loc and scale of z at a log-SNR higher by `rise`, given an estimate x.
 
         Ancestral, it is the encoder's own posterior; otherwise DDIM's (Song, Meng and Ermon 2021),
         which keeps all of the noise that it finds.
@@ -64,6 +71,7 @@ class Reverse:
         xp, rise = self.ppl.xp, pad_right(rise, z.ndim - rise.ndim)
         signal, noise = signal_and_noise(self.ppl, log_snr, z)
         next_signal, next_noise = signal_and_noise(self.ppl, log_snr + rise, z)
+        x = self.in_range(x)
         forgotten = rise if ancestral else 0 * rise
         kept = xp.exp(-forgotten / 2) * next_noise / noise
         return next_signal * x + kept * (z - signal * x), next_noise * xp.sqrt(
@@ -76,7 +84,7 @@ class Reverse:
         table = constant(ppl, np.c_[log_snr, np.r_[np.diff(log_snr), 0]], z)
 
         def advance(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            z, (at, rise) = state[0], ppl.xp.unstack(ppl.nn.embed(table, index))
+            z, (at, rise) = state[0], ppl.nn.embed(table, index)
             x = self.estimate(z, at, self.output(z, at))
             loc, scale = self.step(z, x, at, rise, ancestral)
             return loc + scale * ppl.normal(z) if ancestral else loc, x

@@ -78,7 +78,5 @@ class Strata:
         xp, rows = ppl.xp, ppl.xp.arange(like.shape[0], dtype=like.dtype, device=device(like))
         times = (ppl.uniform(rows[:1]) + rows / like.shape[0]) % 1
         index = xp.searchsorted(constant(ppl, self.edges, like), times, side="right")
-        at, span, *weights = xp.unstack(
-            ppl.nn.embed(constant(ppl, self.table, like), index), axis=1
-        )
+        at, span, *weights = ppl.nn.embed(constant(ppl, self.table, like), index).T
         return Draw(at + span * ppl.uniform(at), *weights)

@@ -78,7 +78,7 @@ class Predictor:
             return tokens, xp.sum(xp.where(here, tokens, 0), axis=1), cache
 
         tokens = xp.astype(prompt, positions.dtype)
-        cache = self.net.empty_cache(rows) if cached else []
+        cache = self.net.empty_cache(rows, length) if cached else []
         return ppl.loop(length, extend, (tokens, xp.full_like(tokens[:, 0], self.start), cache))[0]
 
 

@@ -14,6 +14,11 @@ from ppl_vae.nets.layers import Embedding, Layer, Linear, Norm
 LONGEST_WAVE = 10_000.0
 
 
+def require_heads(width: int, heads: int) -> None:
+    if require_count("width", width) % (2 * require_count("heads", heads)):
+        raise ValueError(f"width must be a multiple of 2 * heads = {2 * heads}, not {width}.")
+
+
 class FeedForward(Layer):
     def __init__(self, rng: np.random.Generator, width: int, gain: float) -> None:
         self.norm = Norm(width)
@@ -31,11 +36,9 @@ class Transformer(Layer):
     def __init__(
         self, rng: np.random.Generator, vocab: int, length: int, width: int, depth: int, heads: int
     ) -> None:
-        width, heads = require_count("width", width), require_count("heads", heads)
-        if width % (2 * heads):
-            raise ValueError(f"width must be a multiple of 2 * heads = {2 * heads}, not {width}.")
+        require_heads(width, heads)
         gain = 1 / math.sqrt(8 * require_count("depth", depth))
-        self.length, self.heads, self.head_width = length, heads, width // heads
+        self.heads, self.head_width = heads, width // heads
         self.tokens = Embedding(rng, vocab + 1, width, scale=0.3)
         self.positions = Embedding(rng, length, width, scale=0.02)
         self.attend = [Attention(rng, width, heads, gain) for _ in range(depth)]
@@ -53,8 +56,8 @@ class Transformer(Layer):
             x = x + thinned(think(x))
         return self.head(self.norm(x))
 
-    def empty_cache(self, rows: int) -> list[Cache]:
-        like, shape = self.norm.gain, (rows, self.heads, self.length, self.head_width)
+    def empty_cache(self, rows: int, length: int) -> list[Cache]:
+        like, shape = self.norm.gain, (rows, self.heads, length, self.head_width)
 
         def zeros() -> Array:
             return self.ppl.xp.zeros(shape, dtype=like.dtype, device=device(like))
@@ -63,7 +66,10 @@ class Transformer(Layer):
 
     def step(self, token: Array, position: Array, cache: list[Cache]) -> tuple[Array, list[Cache]]:
         """The logits after one more token a row."""
-        seen, updated = self.ppl.xp.arange(self.length, device=device(token)) <= position, []
+        seen, updated = (
+            self.ppl.xp.arange(cache[0][0].shape[-2], device=device(token)) <= position,
+            [],
+        )
         x, turn = self.embed(token[:, None], position[None])
         for attend, think, held in zip(self.attend, self.think, cache, strict=True):
             attended, held = attend.step(x, turn, held, position, seen)

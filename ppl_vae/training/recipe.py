@@ -11,7 +11,7 @@ from ppl_vae.backends.reachable import switched
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.ownership import SIDES
 from ppl_vae.core.runtime import derive_seed
-from ppl_vae.errors import require_count
+from ppl_vae.errors import ProgramError, require_count
 from ppl_vae.objectives import ELBO, Objective
 from ppl_vae.training.batches import Batches
 from ppl_vae.training.plans import DEFAULT_RATE, Rates, read_schedule
@@ -69,6 +69,7 @@ class Recipe:
     seed: int
     groups: dict[str, tuple[str, ...]]
     """The weights that share a rate and an optimizer state."""
+    frozen: tuple[str, ...]
     rates: list[Rates]
     average: float | None
     clip: float | None
@@ -95,6 +96,11 @@ def make_recipe(
     with switched([(data.runtime, "steps_trained", first_step)]):
         prepared = chosen.prepared(data, steps, batches.part)
     groups, lrs = _groups(prepared, data, options.lr)
+    groups = {g: tuple(n for n in groups[g] if not n.startswith(vae.frozen)) for g in groups}
+    lrs = [lr for lr, names in zip(lrs, groups.values(), strict=True) if names]
+    groups = {group: names for group, names in groups.items() if names}
+    if not groups:
+        raise ProgramError("All of the weights that this run would train are frozen.")
     peak = defaults.get("lr", DEFAULT_RATE)
     rates = [read_schedule(lr, options.schedule, steps, peak) for lr in lrs]
     facts = {
@@ -111,8 +117,8 @@ def make_recipe(
     }
     seed = derive_seed(options.seed, first_step)
     return Recipe(
-        prepared, batches, steps, first_step, seed, groups, rates, average, clip, options.patience,
-        facts,
+        prepared, batches, steps, first_step, seed, groups, vae.frozen, rates, average, clip,
+        options.patience, facts,
     )  # fmt: skip
 
 

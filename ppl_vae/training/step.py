@@ -120,6 +120,7 @@ def make_step(gradient: Gradient, optimizer: Optimizer, recipe: Recipe) -> Step:
         gradients, (metrics, buffers) = gradient(
             state.weights, state.buffers, batch, row_mask, state.counter
         )
+        buffers = buffers | {n: x for n, x in state.buffers.items() if n.startswith(recipe.frozen)}
         weights, optimizers = dict(state.weights), {}
         for index, (group, names) in enumerate(groups.items()):
             own = {name: weights[name] for name in names}

@@ -83,7 +83,9 @@ class Peeking(torch.nn.Embedding):
 
 def test_a_decoder_that_sees_ahead_is_refused():
     with pytest.raises(pv.ProgramError, match="not causal"):
-        Autoregressive(3, 3, decoder=Peeking(4, 3))
+        Autoregressive(3, 3, decoder=Peeking(3, 3), start=0)
+    with pytest.raises(ValueError, match="needs start="):
+        Autoregressive(3, 3, decoder=Peeking(3, 3))
 
 
 def test_sequences_as_users_hold_them():
@@ -97,6 +99,18 @@ def test_sequences_as_users_hold_them():
         np.testing.assert_allclose(pv.evaluate(tiny(pad=pad), y).elbo, expected, rtol=1e-6)
 
 
+def test_a_padding_token_within_the_vocabulary():
+    vae, plain = tiny(pad=0), tiny()
+    expected = pv.evaluate(plain, [[1, 2], [2], []]).elbo
+    np.testing.assert_allclose(pv.evaluate(vae, [[1, 2, 0], [2, 0, 0], [0, 0, 0]]).elbo, expected)
+    assert expected[-1] == 0
+    drawn, free = vae.generate(200, seed=0), plain.generate(200, seed=0)
+    np.testing.assert_array_equal(drawn, free * np.cumprod(free != 0, axis=1))
+    np.testing.assert_array_equal(
+        plain.generate(5, length=1, temperature=0), plain.generate(5, temperature=0)[:, :1]
+    )
+
+
 def test_bad_tokens_are_an_error(backend, fit):
     vae = Autoregressive(3, 40, width=2, depth=1, heads=1, backend=backend)
     faults = {
@@ -106,7 +120,6 @@ def test_bad_tokens_are_an_error(backend, fit):
         "holds nan": [[np.nan]],
         "padding before a token": [[-1, 0]],
         "over 40 tokens": [[0] * 41],
-        "Row 0 has no token": [[], [1]],
         "cut one long text": np.zeros(9),
     }
     for message, y in faults.items():

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 from scipy.special import expit
-from support import bits, f32, in_role, perturb, stock, theirs
+from support import assert_close, bits, f32, in_role, perturb, stock, theirs, weights_of
 
 import ppl_vae as pv
 from ppl_vae.models import Diffusion
@@ -129,6 +130,7 @@ def test_a_unet_learns_its_classes_at_an_odd_size(backend, fit):
     fit(vae, (patterns[labels], labels), steps=250, batch_size=16, lr=0.02, schedule="cosine")
     drawn = vae.generate(label=labels[:8], steps=20, guidance=2, seed=0)
     assert np.mean(drawn == patterns[labels[:8]]) > 0.95
+    assert pv.evaluate(vae, (patterns, np.arange(2))).elbo.min() > -15 * np.log(2) / 2
 
 
 def test_diagnose_measures_a_short_chain_and_labels_a_deep_one(tmp_path):
@@ -149,6 +151,26 @@ def test_diagnose_measures_a_short_chain_and_labels_a_deep_one(tmp_path):
     )
 
 
+def test_another_chain_has_weights_of_its_own(fit):
+    class Denoiser(torch.nn.Linear):
+        def forward(self, z, log_snr):
+            return super().forward(z)
+
+    vae = gaussian("pyro", 1000, Denoiser(1, 1))
+    before, short = weights_of(vae), vae.with_levels(2)
+    assert_close(weights_of(short), before, 0)
+    fit(short, np.ones((4, 1)), steps=2, lr=0.1)
+    assert_close(weights_of(vae), before, 0)
+
+
+def test_like_gives_the_labels():
+    vae, labels = gaussian("pyro", 3, classes=2), np.array([0, 1, 1])
+    np.testing.assert_array_equal(
+        vae.generate(like=(np.zeros((3, 1)), labels), seed=0), vae.generate(label=labels, seed=0)
+    )
+
+
+@pytest.mark.filterwarnings("ignore:This runs")
 def test_what_is_refused(fit):
     vae, y = Diffusion(3, hidden=4), bits(4, (3,))
     refusals = {

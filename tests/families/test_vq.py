@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 from scipy.cluster.vq import kmeans2, vq
 from scipy.special import logsumexp
 from support import (
@@ -32,7 +33,7 @@ class Identity(Layer):
 
 def clusterer(backend, codes, **options):
     nets = {"encoder": Identity(), "decoder": Identity(), "positions": 1, "code_size": 2}
-    return VQVAE(2, codes, "normal", backend=backend, **nets, **options)
+    return VQVAE(2, codes, "normal", backend=backend, **nets | options)
 
 
 def blobs(rows=200, far=0):
@@ -132,6 +133,31 @@ def test_enumeration_equals_brute_force_and_the_stock_enumerators(ppl, local, li
     report = pv.diagnose(vae, y, checks=[])
     assert report.method == "exact" and -report.elbo.sum() == pytest.approx(exact[0], rel=1e-5)
     np.testing.assert_allclose(report.log_evidence, logsumexp(joint, axis=1), rtol=1e-5)
+
+
+def test_the_mean_over_states_is_accurate_far_from_zero():
+    options = {"positions": 1, "quantizer": "soft", "hidden": ()}
+    vae, y = VQVAE(2, 4, pv.likelihoods.Normal(0.1), **options), 1000 + blobs(8) / 30
+    vae.set_params({"decoder.layers.0.bias": f32([1000, 1000])})
+    assert in_role(vae, y, "training")[0] == pytest.approx(ours(vae, y, pv.ELBO())[0], rel=1e-3)
+
+
+def test_a_frozen_encoder_of_ones_own_keeps_its_weights_and_statistics(fit, tmp_path):
+    def build():
+        encoder = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+        return clusterer("pyro", 4, encoder=encoder, prior_size=(4, 1, 1))
+
+    vae, y = build(), blobs()
+    fit(vae, y, steps=3)
+    vae.fit_prior(y, steps=1, progress=False)
+    before = {name: x for name, x in vae.params.items() if name.startswith(vae.frozen)}
+    fit(vae, 2 * y, steps=3, optimizer=lambda weights: torch.optim.AdamW(weights, weight_decay=9))
+    assert len(before) == 10
+    assert_close({name: vae.params[name] for name in before}, before, 0)
+    vae.save(tmp_path)
+    np.testing.assert_array_equal(
+        pv.evaluate(build().load_weights(tmp_path), y).elbo, pv.evaluate(vae, y).elbo
+    )
 
 
 def test_enumeration_is_refused_where_it_would_be_wrong(fit):

@@ -1,10 +1,14 @@
 """Network arithmetic in torch; see `kernels.Kernels`."""
 
+import contextlib
+
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ppl_vae.backends.pyro import lookup
+from ppl_vae.backends.pyro.transforms import under_vmap
 
 pick = lookup.pick
 ACTIVATIONS = {
@@ -44,7 +48,9 @@ def layer_norm(x: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-    return functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
+    # The fused kernels cannot be mapped.
+    with sdpa_kernel(SDPBackend.MATH) if under_vmap() else contextlib.nullcontext():
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
 
 
 def embed(table: Tensor, index: Tensor) -> Tensor:

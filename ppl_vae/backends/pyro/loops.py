@@ -1,5 +1,6 @@
 """A loop of equal steps, as in sampling; see `Backend.loop`."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -7,28 +8,36 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ppl_vae.backends.pyro.transforms import under_vmap
+from ppl_vae.errors import EagerWarning
+
 WARM_UP = 3
 
 
 def loop(times: int, body: Callable[[Tensor, Any], Any], state: Any) -> Any:
     """No handler runs in the body. On a GPU it is captured once, and replayed as a CUDA graph."""
     device = tree_leaves(state)[0].device
-    captured = device.type == "cuda" and times > 2 * WARM_UP and not _under_vmap()
-    for index in torch.arange(WARM_UP if captured else times, device=device):
+    indices = torch.arange(times, device=device)
+    for index in indices[:WARM_UP]:  # libraries must set themselves up before a capture
         state = body(index, state)
-    if not captured:
-        return state
-    index, state = torch.tensor(WARM_UP, device=device), tree_map(torch.clone, state)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device):
+    if device.type == "cuda" and times > 2 * WARM_UP and not under_vmap():
+        try:
+            return _replayed(body, indices[WARM_UP].clone(), state, times - WARM_UP)
+        except RuntimeError as error:  # users' networks may read the host
+            reason = str(error).partition("\n")[0]
+            warnings.warn(f"Sampling without a CUDA graph: {reason}.", EagerWarning, stacklevel=2)
+    for index in indices[WARM_UP:]:
+        state = body(index, state)
+    return state
+
+
+def _replayed(body: Callable[[Tensor, Any], Any], index: Tensor, state: Any, times: int) -> Any:
+    graph, state = torch.cuda.CUDAGraph(), tree_map(torch.clone, state)
+    with torch.cuda.device(index.device):
         with torch.cuda.graph(graph):
             for held, new in zip(*map(tree_leaves, (state, body(index, state))), strict=True):
                 held.copy_(new)
             index.add_(1)
-        for _ in range(WARM_UP, times):
+        for _ in range(times):
             graph.replay()
     return state
-
-
-def _under_vmap() -> bool:
-    return torch._C._functorch.maybe_current_level() is not None

@@ -88,6 +88,10 @@ def scan(body: Callable[[Any, Any], Any], carry: Any, inputs: Any) -> Any:
     return carry, tree_map(lambda *xs: torch.stack(xs).mean(0), *outputs)
 
 
+def under_vmap() -> bool:
+    return torch._C._functorch.maybe_current_level() is not None
+
+
 def autograd_leaves(outputs: Any) -> dict[int, Tensor]:
     """The tensors that a backward pass from `outputs` would reach, by id."""
     tensors = [x for x in tree_leaves(outputs) if isinstance(x, Tensor) and x.requires_grad]
