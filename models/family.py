@@ -10,6 +10,8 @@ import numpy as np
 from ppl_vae.backends import Array, Batch
 from ppl_vae.backends.site import pad_right
 from ppl_vae.data import Columns, to_host
+from ppl_vae.data.arrays import is_frame
+from ppl_vae.data.frames import in_order
 from ppl_vae.data.images import channels_last
 from ppl_vae.errors import DataError
 from ppl_vae.likelihoods import Likelihood, get_likelihood
@@ -168,8 +170,10 @@ class Family(VAE):
                 "each by its name, or else a batch of the data as like=."
             )
         arrays = []
-        for name, example in wanted.items():
+        for index, (name, example) in enumerate(wanted.items(), 1):
             value = given[name]
+            if is_frame(value):
+                value = in_order(value, dict(self.runtime.column_names), index)
             value = [value] if np.ndim(value) == 0 else value
             value = to_host(self.condition.numbered(value) if name == "label" else value, name)
             arrays.append(value[None] if example.size > 1 and value.ndim == 1 else value)

@@ -149,8 +149,9 @@ class TabularVAE(VAE):
 
         if type(data) is list and data and all(map(is_frame, data)):
             data = pd.concat(data)
-        if isinstance(data, tuple):
+        if isinstance(data, tuple) and not any(map(is_frame, data)):  # encoded already
             return data
+        data = data[0] if isinstance(data, tuple) and len(data) == 1 else data
         require_frame(data)
         for field in self.fields:
             if field.likelihood and field.name not in data.columns:
@@ -205,7 +206,11 @@ class TabularVAE(VAE):
 
     def reconstruct(self, y: Any, **options: Any) -> Any:
         frame = super().reconstruct(y, **options)
-        return frame.set_axis(y.index) if is_frame(y) else frame
+        if not is_frame(y):
+            return frame
+        for name in (f.name for f in self.fields if not f.likelihood and f.name in y.columns):
+            frame[name] = y[name].reset_index(drop=True)
+        return frame.set_axis(y.index)
 
     def impute(
         self, y: Any, *, draws: int = 1000, mean: bool = True, seed: int | None = None

@@ -63,9 +63,15 @@ def write(folder: Path, description: dict[str, Any], **parts: Arrays) -> None:
     for part, arrays in parts.items():
         content = safetensors.numpy.save({n: np.array(x, order="C") for n, x in arrays.items()})
         manifest[HASH_KEYS[part]] = hashlib.sha256(content).hexdigest()
+        if "run" not in parts and "run_sha256" in before:
+            if before["sha256"] == manifest["sha256"]:  # the run still ends in these weights
+                manifest |= {key: before.get(key) for key in ("run_sha256", "unfinished")}
+            elif before.get("unfinished"):
+                raise CheckpointError(
+                    f"{folder} holds an unfinished run, which other weights would replace. Save "
+                    "to a new folder, or delete this one."
+                )
         _write_whole(folder / _file_name(part, manifest), content)
-    if before.get("sha256") == manifest["sha256"] and "run_sha256" in before:
-        manifest.setdefault("run_sha256", before["run_sha256"])  # the run still ends in them
     _sync_names(folder)
     _write_whole(folder / MANIFEST, json.dumps(manifest, indent=2).encode())
     _sync_names(folder)

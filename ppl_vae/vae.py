@@ -20,9 +20,11 @@ from ppl_vae.core import imputation, sampling
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.runtime import Runtime
 from ppl_vae.data import Columns, Intake, blank
-from ppl_vae.data.frames import like_frame
+from ppl_vae.data.frames import in_given_order, like_frame
 from ppl_vae.data.images import laid_out, same_image
 from ppl_vae.errors import CheckpointError, require_choice, require_count
+
+CODE = "<code>"
 
 
 class Bound(NamedTuple):
@@ -203,7 +205,7 @@ class VAE:
         if sampler and not mean:
             drawn = self._over(data, sampling.run_sampler, (sampler,), {}, seed)["sample"]
             return self.present(drawn, data)
-        return self.present(sampling.as_data(data, self._decode(data, {}, mean, seed)), data)
+        return self._like_data(self._decode(data, {}, mean, seed), data, like)
 
     def encode(self, y: Any, *, mean: bool = False, seed: int | None = None) -> Any:
         """Draw z from P_enc(z | y), or give its mean. Several latents come as a dictionary."""
@@ -219,7 +221,7 @@ class VAE:
         """Draw y from P_dec(y | z), or give its mean. Latents left out come from the prior."""
         latents = sampling.read_latents(self._template("decode", like), z)
         data = self._template("decode", like, len(next(iter(latents.values()))))
-        return self.present(sampling.as_data(data, self._decode(data, latents, mean, seed)), data)
+        return self._like_data(self._decode(data, latents, mean, seed), data, like)
 
     def reconstruct(self, y: Any, *, mean: bool = False, seed: int | None = None) -> Any:
         """Draw z from the encoder and a new y from the decoder, or take the mean of each."""
@@ -228,7 +230,7 @@ class VAE:
         means = tuple(data.layout.run.guide.sites | data.layout.observed) if mean else ()
         settings = (means, tuple(data.layout.run.model.of_kind("latent")), ())
         drawn = self._over(data, sampling.decode, settings, {}, seed)
-        return self.present(sampling.as_data(data, drawn), data)
+        return self._like_data(drawn, data, y)
 
     def impute(
         self, y: Any, *, draws: int = 1000, mean: bool = True, seed: int | None = None
@@ -271,6 +273,10 @@ class VAE:
     def _apply(self, program: Program, data: Admitted, seed: int | None) -> Any:
         data = replace(data, layout=replace(data.layout, marked=()))  # nothing is enumerated
         return sampling.single_or_all(self._over(data, sampling.run_sampler, (program,), {}, seed))
+
+    def _like_data(self, drawn: dict[str, np.ndarray], data: Admitted, given: Any) -> Any:
+        examples = self.present(sampling.as_data(data, drawn), data)
+        return in_given_order(examples, given, self.runtime.column_names)
 
     def _admit(self, y: Any) -> Admitted:
         data = self.runtime.admit(y)
@@ -320,9 +326,10 @@ class VAE:
 
     def description(self) -> dict[str, Any]:
         """What a checkpoint says of this VAE, beside its weights."""
+        settings = self.settings()
         return {
             "family": _family_name(type(self)),
-            "arguments": self._json_arguments(),
+            "arguments": None if CODE in settings.values() else settings,
             "backend": self.backend,
             "signature": self.runtime.signature,
             "column_names": self.runtime.column_names,
@@ -345,11 +352,11 @@ class VAE:
                 )
         store.assign(arrays)
         self.runtime.steps_trained = saved["steps_trained"]
-        self.runtime.column_names = saved.get("column_names")
+        self.runtime.column_names = saved.get("column_names") or {}
         return self
 
-    def _json_arguments(self) -> dict[str, Any] | None:
-        """The family's constructor arguments, defaults included, unless some of them are code."""
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments as JSON, defaults included; `CODE` stands for the rest."""
         bound = inspect.signature(type(self).__init__).bind(
             self, *self._arguments[0], **self._arguments[1]
         )
@@ -357,10 +364,7 @@ class VAE:
         arguments = dict(bound.kwargs) | dict(
             zip(list(bound.signature.parameters)[1:], bound.args[1:], strict=False)
         )
-        try:
-            return json.loads(json.dumps(arguments, default=_to_json))
-        except TypeError:
-            return None
+        return {name: _as_setting(value) for name, value in arguments.items()}
 
 
 class _Exposed:
@@ -402,6 +406,13 @@ def _names(names: Iterable[str]) -> tuple[str, ...]:
 def _family_name(cls: type) -> str:
     built_in = cls.__module__.startswith("ppl_vae.")
     return cls.__name__ if built_in else f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _as_setting(value: Any) -> Any:
+    try:
+        return json.loads(json.dumps(value, default=_to_json))
+    except TypeError:
+        return CODE
 
 
 def _to_json(value: Any) -> Any:

@@ -225,3 +225,52 @@ def test_sequences_come_from_files_and_ragged_datasets(tmp_path):
     ragged = [row[: 1 + number % 6] for number, row in enumerate(COUNTS[:20])]
     for plain, held in ((COUNTS, on_disk(tmp_path, COUNTS)), (ragged, Pairs(ragged))):
         np.testing.assert_array_equal(pv.evaluate(vae, held).elbo, pv.evaluate(vae, plain).elbo)
+
+
+def test_a_batch_may_be_a_list_of_examples_or_of_arguments():
+    vae, images = GaussianVAE((3, 3), 2, hidden=4), torch.tensor(bits(70))
+    expected = vae.encode(images, mean=True)
+    listed = DataLoader(list(images[:, None]), 32, collate_fn=list)
+    for data in (listed, [images, torch.zeros(70)]):
+        np.testing.assert_allclose(vae.encode(data, mean=True), expected, atol=1e-6)
+    with pytest.raises(pv.DataError, match="color images, or batches of 3"):
+        vae.encode(list(images[:6].reshape(2, 3, 3, 3)))
+    with pytest.warns(UserWarning, match=r"take \['image'\].*\['label'\] are dropped"):
+        vae.encode([{"image": image, "label": 0} for image in images])
+
+
+def test_masked_rows_keep_their_masks():
+    masked = np.ma.masked_equal(f32([[1, -9999], [2, 3]]), -9999)
+    for data in (list(masked), Rows(masked)):
+        np.testing.assert_array_equal(Intake(missing=True).read(data)[0][:], [[1, np.nan], [2, 3]])
+        with pytest.raises(pv.DataError, match="masked array"):
+            Intake().read(data)[0][:]
+
+
+class Rows(Pairs):
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+def test_a_stream_that_shuffles_for_itself_into_one_buffer_is_read_in_one_pass():
+    rng, buffer = np.random.default_rng(0), np.zeros((10, 1))
+
+    def batches():
+        for buffer[:, 0] in rng.permutation(200).reshape(-1, 10):
+            yield buffer
+
+    columns = Intake().read(batches)
+    rows = [take(columns, slice(start, start + 8))[0] for start in range(0, 200, 8)]
+    np.testing.assert_array_equal(np.sort(np.concatenate(rows).ravel()), np.arange(200))
+
+
+def test_every_frame_is_matched_by_name(fit):
+    rng = np.random.default_rng(0)
+    y, x = (pd.DataFrame(rng.normal(size=(8, 2)), columns=list(names)) for names in ("ab", "uv"))
+    vae = GaussianVAE(2, 1, "normal", hidden=4, condition=pv.models.Condition(covariates=2))
+    fit(vae, lambda: [(y, x)], steps=3)
+    expected = vae.reconstruct((y, x), mean=True)
+    found = vae.reconstruct((y[["b", "a"]], x[["v", "u"]]), mean=True)
+    np.testing.assert_array_equal(found, expected[:, ::-1])
+    drawn = [vae.generate(covariates=frame, seed=0) for frame in (x, x[["v", "u"]])]
+    np.testing.assert_array_equal(*drawn)

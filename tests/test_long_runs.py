@@ -1,6 +1,7 @@
 """Resuming, stopping early, accumulating and watching a run."""
 
 import functools
+import itertools
 import json
 import os
 import shutil
@@ -277,3 +278,38 @@ def test_callbacks_tensorboard_and_the_plot_show_the_history(fit, tmp_path):
     training, held_out = history.plot().axes[0].lines
     np.testing.assert_allclose(training.get_ydata(), history.elbo)
     np.testing.assert_allclose(held_out.get_xydata(), logged["held_out_elbo"], rtol=1e-6)
+
+
+def test_other_rows_validation_or_settings_beside_code_are_another_run(fit, tmp_path):
+    def run(folder, y, held_out=None, settings=None, **options):
+        vae = LinearGaussian(PYRO).vae(eval_kwargs=settings)
+        options = {"steps": 2, "lr": 0.1, "fast": False} | options
+        return fit(vae, y, validation=held_out, checkpoint=tmp_path / folder, **options)
+
+    y = LinearGaussian(PYRO).data(1000)
+    changed = y + (np.arange(1000) == 1)[:, None]
+    run("arrays", y, y[:5])
+    run("stream", lambda: [y[:100]])
+    for fault, call in {
+        "the data's checksum in fit is": lambda: run("arrays", changed, y[:5]),
+        "checksum of validation": lambda: run("arrays", y, y[1:6]),
+        "eval_kwargs is None": lambda: run("arrays", y, y[:5], settings={}),
+        "checksum in fit": lambda: run("stream", lambda: [2 * y[:100]]),
+    }.items():
+        with pytest.raises(pv.CheckpointError, match=fault):
+            call()
+
+    def endless():
+        return itertools.repeat(y[:100])
+
+    run("endless", endless)
+    assert run("endless", endless, steps=4).resumed_at == 2
+    with pytest.raises(ValueError, match="patience= counts epochs"):
+        run("never", endless, y[:5], patience=1)
+
+
+def test_saving_does_not_replace_an_unfinished_run(tmp_path):
+    eventful_fit(Eventful(), tmp_path, callbacks=stop_at(4))
+    with pytest.raises(pv.CheckpointError, match="unfinished run"):
+        Eventful().save(tmp_path)
+    assert eventful_fit(Eventful(), tmp_path).resumed_at == 4

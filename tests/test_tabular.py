@@ -148,3 +148,15 @@ def test_what_cannot_be_read_is_named_by_its_column():
             vae.impute(bad)
     with pytest.warns(UserWarning, match="'site' was constant"):
         vae.encode(frame.assign(site="south"))
+
+
+def test_new_rows_hold_possible_values_and_reconstructions_their_identifiers():
+    rng = np.random.default_rng(0)
+    columns = {"stars": rng.integers(1, 6, 60), "price": rng.lognormal(3, 1, 60), "id": range(60)}
+    frame = pd.DataFrame(columns | {"mass": rng.normal(0, 1000, 60)})
+    vae = TabularVAE.from_frame(frame, likelihoods={"mass": pv.likelihoods.Normal(50.0)}, hidden=4)
+    new = vae.generate(2000)
+    assert set(new["stars"]) == {1, 2, 3, 4, 5} and new["price"].min() == frame["price"].min()
+    assert vae.decode(np.zeros((2000, vae.latent)))["mass"].std() == pytest.approx(50, rel=0.1)
+    pd.testing.assert_series_equal(vae.reconstruct(frame)["id"], frame["id"])
+    np.testing.assert_array_equal(vae.encode((frame,), seed=0), vae.encode(frame, seed=0))

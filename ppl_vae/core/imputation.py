@@ -171,7 +171,10 @@ def impute(data: Admitted, draws: int, mean: bool, seed: int) -> Columns:
     filled = {i: data.columns[i].astype(np.result_type(data.columns[i], np.float32)) for i in feeds}
     rows = np.flatnonzero(sum(x.reshape(len(x), -1).any(axis=1) for x in holes.values()))
     if len(rows):
-        estimates = _estimates(replace(data, columns=take(data.columns, rows)), draws, mean, seed)
+        # Binarized once, so that all rounds weigh their draws by the same observations.
+        intake = replace(data.intake, binarize=None)
+        fixed = replace(data, columns=data.batch(rows, seed), intake=intake)
+        estimates = _estimates(fixed, draws, mean, seed)
         for index, feed in feeds.items():
             filled[index][holes[index]] = feed.assemble(np, estimates)[holes[index][rows]]
     return tuple(filled.values())

@@ -20,6 +20,7 @@ from ppl_vae.core.layout import PROBE_ROWS, Layout, read_layout
 from ppl_vae.core.programs import Marked, Programs, Run
 from ppl_vae.data import Columns, Intake, Signature, blank, signature_of, spread
 from ppl_vae.data.datasets import Enough
+from ppl_vae.data.frames import Names
 from ppl_vae.errors import DataError, ProgramError
 
 T = TypeVar("T")
@@ -66,7 +67,7 @@ class Runtime:
         self.store = self.ppl.store(self.sources, origin)
         self.discovered = False
         self.signature: Signature | None = None
-        self.column_names: list[str] | None = None
+        self.column_names: Names = {}
         self.steps_trained = 0
         self.rank = 0
         self.calls = 0
@@ -144,9 +145,11 @@ class Runtime:
         columns, given_shape = self.read(data)
         return replace(self.examine(columns, role), given_shape=given_shape)
 
-    def read(self, data: Any, enough: Enough | None = None) -> tuple[Columns, tuple[int, ...]]:
+    def read(
+        self, data: Any, enough: Enough | None = None, names: Names | None = None
+    ) -> tuple[Columns, tuple[int, ...]]:
         """The programs' arguments, and the shape in which an example of the first was given."""
-        given = self.intake.open(data, self.column_names, enough)
+        given = self.intake.open(data, dict(self.column_names) if names is None else names, enough)
         return self.intake.conform(given), given[0].shape[1:]
 
     def examine(self, columns: Columns, role: str) -> Admitted:

@@ -52,6 +52,8 @@ def _from_pandas(table: Any, what: str) -> np.ndarray:
 
 def to_host(array: Any, what: str, holes: bool = False) -> np.ndarray:
     """With `holes`, the masked entries of a masked array become NaN."""
+    if type(array) is list and any(isinstance(row, np.ma.MaskedArray) for row in array):
+        array = np.ma.array(array)  # np.asarray would drop the masks
     if array_api_compat.is_torch_array(array):
         array = array.detach().cpu().to_dense()
         array = (

@@ -28,11 +28,14 @@ def parts_of(item: Any) -> tuple[Any, ...]:
     return tuple(item) if of_arrays or isinstance(item, tuple) else (item,)
 
 
-def _collated(examples: Iterable[Any]) -> tuple[Any, ...]:
-    return tuple(
+def _collated(examples: Iterable[Any]) -> Any:
+    examples = list(examples)
+    parts = tuple(
         [x.detach().cpu().numpy() if hasattr(x, "detach") else x for x in part]
         for part in zip(*map(parts_of, examples), strict=True)
     )
+    named = examples and isinstance(examples[0], Mapping)
+    return dict(zip(examples[0], parts, strict=True)) if named else parts
 
 
 class Indexed(Source):
@@ -64,23 +67,18 @@ class Stream(Source):
             )
         self.batches, self.to_arrays = batches, to_arrays
         first_pass = self.one_pass(0)
-        head: list[Columns] = []
-        while sum(len(batch[0]) for batch in head) < SAMPLE_ROWS:
-            if (batch := next(first_pass, None)) is None:
-                break
-            head.append(matching(batch, signature_of(head[0])) if head else batch)
-        if not head:
+        if (first := next(first_pass, None)) is None:
             raise DataError("The data yields no batch: it is empty, or exhausted. Make it anew.")
-        self.head = tuple(map(np.concatenate, zip(*head, strict=True)))
+        self.empty = tuple(x[:0] for x in first)
         if not descends_from(batches, "torch", "IterableDataset"):
-            self.batch_size = len(head[0][0])
+            self.batch_size = len(first[0])
         most = enough(self.batch_size or EXAMPLES_A_BATCH) if enough else np.inf
-        self.length, self.whole = self.count(first_pass, most)
-        self.seed, self.start, self.batch, self.rest = -1, 0, self.head, first_pass
+        self.length, self.whole = self.count(len(first[0]), first_pass, max(most, SAMPLE_ROWS))
+        self.seed, self.start, self.batch, self.rest = -1, 0, self.empty, first_pass
 
-    def count(self, rest: Iterator[Columns], most: float) -> tuple[int, bool]:
+    def count(self, rows: int, rest: Iterator[Columns], most: float) -> tuple[int, bool]:
         """The rows of one pass, and whether that is all of them: a stream may have no end."""
-        loader, rows = self.batches, len(self.head[0])
+        loader = self.batches
         if (
             descends_from(loader, "torch", "DataLoader")
             and loader.batch_size == self.batch_size
@@ -114,11 +112,10 @@ class Stream(Source):
                 yield batch
 
     def read(self, rows: np.ndarray, seed: int) -> Columns:
-        if seed == 0 and rows[-1] < len(self.head[0]):
-            return tuple(x[rows] for x in self.head)
+        """Rows that are read in order come from one pass, however it shuffles."""
         if seed != self.seed or rows[0] < self.start:
             self.seed, self.start, self.rest = seed, 0, self.one_pass(seed)
-            self.batch = tuple(x[:0] for x in self.head)
+            self.batch = self.empty
         parts = []
         while len(rows):
             held = np.searchsorted(rows, self.start + len(self.batch[0]))
@@ -130,15 +127,19 @@ class Stream(Source):
         return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
     def advance(self) -> None:
-        self.start += len(self.batch[0])
+        end = self.start + len(self.batch[0])
         batch = next(self.rest, None)
         if batch is None:
             raise DataError(
-                f"The data ended after {self.start} rows, and its first pass had {self.length}. "
+                f"The data ended after {end} rows, and its first pass had {self.length}. "
                 "If it wraps an iterator, that is exhausted: make a new one for each pass."
             )
-        self.batch = matching(batch, signature_of(self.head))
-        end = self.start + len(batch[0])
+        batch = matching(batch, signature_of(self.empty))
+        if end < SAMPLE_ROWS:  # the checks read the first rows many times, so they are kept
+            self.batch = tuple(map(np.concatenate, zip(self.batch, batch, strict=True)))
+        else:
+            self.start, self.batch = end, batch
+        end += len(batch[0])
         if self.whole and end >= self.length and (end > self.length or next(self.rest, None)):
             raise DataError(
                 f"The data has more than the {self.length} rows of its first pass, and they would "

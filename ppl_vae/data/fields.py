@@ -58,6 +58,9 @@ class Field:
     floor: float = 0.0
     """The least scale, in units. Below the data's resolution, a density could grow without end."""
     whole: bool = False
+    least: float | None = None
+    most: float | None = None
+    """Where a Normal would give impossible values, new ones are kept within the data's."""
 
     def refuse(self, fault: str) -> DataError:
         return DataError(f"Column {self.name!r} {fault}")
@@ -138,6 +141,7 @@ class Field:
             return self.typed([None] * len(values), "object" if holds_none else None)
         values = values.astype(float) + (self.center if self.kind == "real" else 0)
         values = values.round() if self.whole else values
+        values = values if self.least is None else values.clip(self.least, self.most)
         if self.time:
             return self.times(values)
         dtype = pd.api.types.pandas_dtype(self.dtype)

@@ -7,15 +7,14 @@ import numpy as np
 from ppl_vae.data.arrays import is_frame
 from ppl_vae.errors import DataError
 
-
-def column_names(data: Any) -> list[str] | None:
-    """Those of a DataFrame that is the first argument."""
-    first = data[0] if isinstance(data, tuple) and data else data
-    return list(map(str, first.columns)) if is_frame(first) else None
+Names = dict[str, list[str]]
+"""The columns of each argument that has been a DataFrame, by the argument's number."""
 
 
-def in_order(frame: Any, names: list[str]) -> Any:
+def in_order(frame: Any, known: Names, argument: int) -> Any:
+    """The frame with its columns as they were first seen; `known` learns new ones."""
     found = list(map(str, frame.columns))
+    names = known.setdefault(str(argument), found)
     if found == names:
         return frame
     if sorted(found) != sorted(names) or len(set(names)) < len(names):
@@ -27,12 +26,18 @@ def in_order(frame: Any, names: list[str]) -> Any:
     return frame.iloc[:, [found.index(name) for name in names]]
 
 
-def like_frame(values: Any, data: Any, names: list[str] | None) -> Any:
-    """Values in the order of `names` as a DataFrame like the data's, if that is one."""
+def in_given_order(values: Any, data: Any, known: Names) -> Any:
+    """Values in the known order of columns, in that of the data's DataFrame, if it is one."""
     frame = data[0] if isinstance(data, tuple) else data
     if not (is_frame(frame) and isinstance(values, np.ndarray)):
         return values
-    found = list(map(str, frame.columns))
-    if names and names != found:
-        values = values[:, [names.index(name) for name in found]]
-    return type(frame)(values, frame.index, frame.columns)
+    found, names = list(map(str, frame.columns)), known.get("0")
+    return values[:, [names.index(name) for name in found]] if names and names != found else values
+
+
+def like_frame(values: Any, data: Any, known: Names) -> Any:
+    """The same as a DataFrame like the data's."""
+    frame = data[0] if isinstance(data, tuple) else data
+    if not (is_frame(frame) and isinstance(values, np.ndarray)):
+        return values
+    return type(frame)(in_given_order(values, data, known), frame.index, frame.columns)

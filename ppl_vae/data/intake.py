@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from ppl_vae.backends import Array, Batch
 from ppl_vae.data.arrays import Columns, descends_from, is_frame, require_examples, to_host
 from ppl_vae.data.datasets import Enough, Indexed, Stream, parts_of
-from ppl_vae.data.frames import in_order
+from ppl_vae.data.frames import Names, in_order
 from ppl_vae.data.images import laid_out, same_image
 from ppl_vae.data.sources import Converted, Stored, sample_rows, source_of, take
 from ppl_vae.errors import DataError
@@ -39,20 +40,21 @@ class Intake:
     def read(self, data: Any) -> Columns:
         return self.conform(self.open(data))
 
-    def open(
-        self, data: Any, names: list[str] | None = None, enough: Enough | None = None
-    ) -> Columns:
+    def open(self, data: Any, names: Names | None = None, enough: Enough | None = None) -> Columns:
         """The data as it is given. A DataFrame's columns are put in the order of `names`."""
+        names = {} if names is None else names
         if descends_from(data, "torch", "TensorDataset") and type(data).__name__ == "TensorDataset":
             data = tuple(data.tensors[: self.arguments])
 
         def to_arrays(batch: Any) -> Columns:
-            kept = parts_of(batch)[: self.arguments]
+            kept = self._arguments_in(batch)
             adapted = self.adapt(kept if len(kept) > 1 else kept[0]) if self.adapt else kept
             arrays = self._columns(adapted, names, lazily=False)
             return require_examples(arrays) if len(arrays[0]) else arrays
 
         kind = self._kind(data)
+        if kind == "batch":
+            data = self._arguments_in(data)
         if kind == "dataset":
             return Indexed(data, to_arrays).columns()
         if kind == "stream":
@@ -62,6 +64,22 @@ class Intake:
         data = self.adapt(data) if self.adapt else data
         return require_examples(self._columns(data, names, lazily=True))
 
+    def _arguments_in(self, batch: Any) -> tuple[Any, ...]:
+        parts = parts_of(batch)
+        kept, shapes = parts[: self.arguments], {getattr(x, "shape", None) for x in parts}
+        if type(batch) is list and len(shapes) == 1 and None not in shapes:
+            shape = tuple(parts[0].shape)
+            if same_image(shape, self.shape) if self.shape else len(parts) > len(kept) + 1:
+                return ([to_host(x, "An example", self.missing) for x in batch],)
+        if isinstance(batch, Mapping) and len(kept) < len(parts):
+            keys = list(batch)
+            warnings.warn(
+                f"The programs take {keys[: len(kept)]} from the data, by their order, and "
+                f"{keys[len(kept) :]} are dropped. To choose, yield a tuple.",
+                stacklevel=2,
+            )
+        return kept
+
     def _kind(self, data: Any) -> str:
         if type(data) is list and data and self.shape is not None:
             first = parts_of(data[0])
@@ -69,7 +87,14 @@ class Intake:
             if shape and same_image(shape, self.shape):
                 return "dataset" if len(first) > 1 else "arrays"
             if len(shape) > 1 and same_image(shape[1:], self.shape):
-                return "stream"
+                lengths = {len(parts_of(batch)[0]) for batch in data}
+                if len(self.shape) == 2 and len(first) == 1 and lengths == {3}:
+                    raise DataError(
+                        f"The list holds arrays of shape {shape}: color images, or batches of 3? "
+                        f"This VAE takes {self.shape}. Convert the images, or join the batches."
+                    )
+                ranks = {np.ndim(parts_of(batch)[0]) for batch in data}
+                return "batch" if len(lengths) == 1 and len(ranks) > 1 else "stream"
         plain = str | bytes | tuple | list | range | Mapping
         if descends_from(data, "torch", "IterableDataset"):
             return "stream"
@@ -79,14 +104,14 @@ class Intake:
             return "dataset"
         return "stream" if isinstance(data, Iterable) or callable(data) else "arrays"
 
-    def _columns(self, data: Any, names: list[str] | None, lazily: bool) -> Columns:
+    def _columns(self, data: Any, names: Names, lazily: bool) -> Columns:
         parts = data if isinstance(data, tuple) else (data,)
         columns: list[Any] = []
         for index, part in enumerate(parts):
             what = f"Argument {index} of the data" if len(parts) > 1 else "The data"
             to_array = functools.partial(to_host, what=what, holes=self.missing and index == 0)
-            if index == 0 and names and is_frame(part):
-                part = in_order(part, names)
+            if is_frame(part):
+                part = in_order(part, names, index)
             if lazily and _is_stored(part):
                 columns += Stored(part, to_array).columns()
             else:
@@ -99,7 +124,8 @@ class Intake:
         if self.shape is not None and not same_image(shape[1:], self.shape):
             raise DataError(
                 f"The data has shape {shape}, and this VAE takes (examples, "
-                f"{', '.join(map(str, self.shape))}). Reshape the data, or change shape=."
+                f"{', '.join(map(str, self.shape))}). Reshape the data, or change shape=. A "
+                "dataset whose items are batches needs DataLoader(dataset, batch_size=None)."
             )
         lazy = source_of(columns) is not None
         grey = False

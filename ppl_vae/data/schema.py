@@ -38,6 +38,8 @@ MOST_NUMBERED_CLASSES = 10
 LARGEST_COUNT = 2**24
 UNIT_RANGE = (1e-12, 1e12)
 LEAST_FLOOR = 0.01
+NEAR_ZERO = 3
+"""Standard deviations."""
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|key)$)|[a-z](Id|ID)$")
 ISO_DAY = r"\s*\d{4}-\d{2}-\d{2}\s*"
 DATE_TEXT = r"\W*(\d{1,4}[-/.]\s?\w{1,9}[-/.]\s?\d{1,4}|(\d\d? \w+|\w+ \d\d?,) \d{4})([ T].*)?"
@@ -182,6 +184,12 @@ def _numeric(field: Field, present: pd.Series, likelihood: dict[str, Any]) -> Fi
     kind, unit = KINDS[likelihood["name"]], float(values.std()) or 1.0
     if not UNIT_RANGE[0] < unit < UNIT_RANGE[1]:
         raise field.refuse(f"has a spread of {unit:g}, outside {UNIT_RANGE}. Change its unit.")
+    if likelihood.get("scale"):  # given in the column's own units
+        likelihood = likelihood | {"scale": likelihood["scale"] / unit}
+    if kind == "real" and whole and len(distinct) <= MOST_NUMBERED_CLASSES:  # a rating, or a year
+        field = replace(field, least=float(distinct[0]), most=float(distinct[-1]))
+    elif kind == "real" and 0 <= distinct[0] < NEAR_ZERO * unit:  # an amount
+        field = replace(field, least=float(distinct[0]))
     resolution = np.diff(distinct).min() if len(distinct) > 1 else 0.0
     field = replace(
         field,

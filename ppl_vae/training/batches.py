@@ -30,9 +30,14 @@ class Batches:
     shared: bool
     """Whether all processes were given the same data, and so each takes a slice of each step."""
     fingerprint: int
+    whole: bool
+    """False for a stream that is longer than the run."""
 
 
-def divide(data: Admitted, team: Team, batch_size: int | None, accumulate: int) -> Batches:
+def divide(
+    data: Admitted, team: Team, batch_size: int | None, accumulate: int, checked: bool
+) -> Batches:
+    """A run that is `checked` on resuming needs the data's fingerprint, as a team does."""
     source = source_of(data.columns)
     if source and not source.whole and not all(map(data.layout.is_local, data.layout.sites())):
         raise DataError(
@@ -40,7 +45,8 @@ def divide(data: Admitted, team: Team, batch_size: int | None, accumulate: int) 
             "the stream does. Give epochs=, so that it is counted."
         )
     own_size = source.batch_size if source else None
-    found = team.gather([len(data), _fingerprint(data), own_size or 0]).astype(np.int64)
+    own = fingerprint(data) if checked or team.size > 1 else 0
+    found = team.gather([len(data), own, own_size or 0]).astype(np.int64)
     lengths, shared = found[:, 0], bool((found == found[0]).all())
     holders = 1 if shared else team.size
     if batch_size is None:
@@ -48,8 +54,8 @@ def divide(data: Admitted, team: Team, batch_size: int | None, accumulate: int) 
     longest = int(lengths.max())
     rows = min(math.ceil(batch_size * accumulate / holders), longest)
     part = math.ceil(rows * holders / (team.replicas * accumulate))
-    # Users' code may give other rows each time, so only its length is held to on resuming.
-    fingerprint = 0 if source and source.runs_code else int(found[:holders, 1].sum())
+    steady = not (checked and source and source.runs_code) or own == fingerprint(data, anew=True)
+    checksum = 0 if team.any(not steady) else int(found[:holders, 1].sum())
     return Batches(
         int(lengths[:holders].sum()),
         math.ceil(longest / rows),
@@ -58,10 +64,17 @@ def divide(data: Admitted, team: Team, batch_size: int | None, accumulate: int) 
         part,
         part * accumulate * team.devices,
         shared,
-        fingerprint,
+        checksum,
+        source is None or source.whole,
     )
 
 
-def _fingerprint(data: Admitted) -> int:
-    sample = take(data.columns, sample_rows(data.columns))
-    return zlib.crc32(b"".join(x.astype(np.float32).tobytes() for x in sample))
+def fingerprint(data: Admitted, anew: bool = False) -> int:
+    """A checksum of arrays in memory, or of a sample of a source, perhaps from a new pass."""
+    columns, checksum = data.columns, 0
+    if anew:
+        take(columns, np.arange(1), seed=1)
+    for column in take(columns, sample_rows(columns)) if source_of(columns) else columns:
+        for rows in np.array_split(column, -(-column.size // 2**20)):
+            checksum = zlib.crc32(rows.astype(np.float32).tobytes(), checksum)
+    return checksum

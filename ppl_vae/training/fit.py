@@ -9,7 +9,7 @@ from ppl_vae.backends.team import Team
 from ppl_vae.core import sampling
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.data import source_of
-from ppl_vae.data.frames import column_names
+from ppl_vae.data.frames import Names
 from ppl_vae.errors import DataError, ProgramError
 from ppl_vae.objectives import Objective
 from ppl_vae.objectives.stock import as_objective
@@ -94,13 +94,18 @@ def fit(
     runtime, rule = vae.runtime, vae.ppl.optimizer(optimizer)
     named = None if objective is None else as_objective(vae.ppl, objective)
 
-    train, team = _admit(vae, data, as_objective(vae.ppl, named), options, device, distributed)
-    batches = divide(train, team, options.batch_size, options.accumulate)
+    names = dict(runtime.column_names)  # the VAE keeps new ones only if the run starts
+    chosen = as_objective(vae.ppl, named)
+    train, team = _admit(vae, data, names, chosen, options, device, distributed)
+    batches = divide(
+        train, team, options.batch_size, options.accumulate, checked=checkpoint is not None
+    )
+    if patience is not None and not batches.whole:
+        raise ValueError("patience= counts epochs, and steps= ends before the stream's first one.")
     first_step = keeper.first_step(runtime.steps_trained)
     recipe = make_recipe(vae, train, batches, named, options, first_step)
-    names = runtime.column_names or column_names(data)
     held_out = None if validation is None else _admit_held_out(vae, validation, names)
-    keeper.require_same_run(vae, recipe, held_out is not None, team)
+    keeper.require_same_run(vae, recipe, held_out, team)
 
     state = keeper.resume(vae, rule, recipe)
     if state is None:
@@ -112,11 +117,17 @@ def fit(
 
 
 def _admit(
-    vae: VAE, data: Any, objective: Objective, options: Options, device: str | None, together: bool
+    vae: VAE,
+    data: Any,
+    names: Names,
+    objective: Objective,
+    options: Options,
+    device: str | None,
+    together: bool,
 ) -> tuple[Admitted, Team]:
     runtime = vae.runtime
     given = _stand_in(vae, objective, options.batch_size or BATCH_SIZE) if data is None else data
-    columns, _ = runtime.read(given, options.rows_needed)
+    columns, _ = runtime.read(given, options.rows_needed, names)
     runtime.examine(columns, "training")  # finds the weights, which then move
     team = vae.ppl.join(runtime.store, device, together)
     train = runtime.examine(columns, "training" if objective.takes_shortcuts else "unabridged")
@@ -128,9 +139,9 @@ def _admit(
     return train, team
 
 
-def _admit_held_out(vae: VAE, data: Any, names: list[str] | None) -> Admitted:
+def _admit_held_out(vae: VAE, data: Any, names: Names) -> Admitted:
     runtime = vae.runtime
-    held_out = runtime.examine(runtime.intake.conform(runtime.intake.open(data, names)), "held out")
+    held_out = runtime.examine(runtime.read(data, None, dict(names))[0], "held out")
     held_out.check_values()
     held_out.check_coupling(scoring=True)
     return held_out

@@ -104,7 +104,7 @@ def make_recipe(
     peak = defaults.get("lr", DEFAULT_RATE)
     rates = [read_schedule(lr, options.schedule, steps, peak) for lr in lrs]
     facts = {
-        "the data's length": batches.examples,
+        "the data's length": batches.examples if batches.whole else None,
         "the data's checksum": batches.fingerprint,
         "the rows of a step": batches.rows,
         "objective": _label(chosen),

@@ -10,7 +10,10 @@ import numpy as np
 from ppl_vae import checkpoint
 from ppl_vae.backends.protocol import Exported, Optimizer, State
 from ppl_vae.backends.team import Team
+from ppl_vae.core.admitted import Admitted
+from ppl_vae.data import source_of
 from ppl_vae.errors import CheckpointError, require_count
+from ppl_vae.training.batches import fingerprint
 from ppl_vae.training.loop import Loop, joined
 from ppl_vae.training.recipe import Recipe
 from ppl_vae.training.start import fresh_state
@@ -45,10 +48,16 @@ class Keeper:
     def first_step(self, steps_trained: int) -> int:
         return self.notes.get("first_step", steps_trained)
 
-    def require_same_run(self, vae: VAE, recipe: Recipe, validated: bool, team: Team) -> None:
+    def require_same_run(
+        self, vae: VAE, recipe: Recipe, held_out: Admitted | None, team: Team
+    ) -> None:
         description = vae.description()
         ours = {key: description[key] for key in ("family", "backend")}
-        ours |= description["arguments"] or {}
+        ours |= vae.settings()
+        validated, source = held_out is not None, held_out and source_of(held_out.columns)
+        if held_out is not None and team.size == 1:  # users' code may give other rows each time
+            checksum = 0 if source and source.runs_code else fingerprint(held_out)
+            ours["the length and checksum of validation="] = [len(held_out), checksum]
         self.facts = ours | {f"{key} in fit": value for key, value in recipe.facts.items()}
         for key, theirs in self.notes.get("facts", {}).items():
             if self.facts.get(key, theirs) != theirs:
@@ -138,6 +147,9 @@ class Keeper:
         run = {f"{name}/{key}": x for name, part in sections.items() for key, x in part.items()}
         run["notes"] = np.frombuffer(json.dumps(notes).encode(), np.uint8)
         weights = ppl.to_numpy(outcome | vae.runtime.store.constants)
-        checkpoint.write(self.folder, vae.description(), weights=weights, run=run)
+        unfinished = loop.done < recipe.steps and not validation.exhausted
+        checkpoint.write(
+            self.folder, vae.description() | {"unfinished": unfinished}, weights=weights, run=run
+        )
         self.notes, now = notes, time.monotonic()
         self.next_save = now + max(SECONDS_BETWEEN_SAVES, (now - started) / MOST_TIME_SPENT_SAVING)
