@@ -16,13 +16,13 @@ from ppl_vae.nets.classes import ENUMERATE
 from ppl_vae.nets.heads import constant
 
 if TYPE_CHECKING:
-    from ppl_vae.models.vq import VQVAE
+    from ppl_vae.models.vq_programs import VQPrograms
 
 MOST_TERMS = 2**20
 """States times decoder outputs of an example, where no matrix product gives their mean."""
 
 
-def why_not_enumerable(vae: VQVAE) -> str | None:
+def why_not_enumerable(vae: VQPrograms) -> str | None:
     local = vae.tiling.local
     if not vae.soft:
         return "the encoder picks one code, so there is nothing to sum. Pass quantizer='soft'"
@@ -54,7 +54,7 @@ def why_not_enumerable(vae: VQVAE) -> str | None:
 class Enumerated:
     """A unit is what one state explains: a patch, or under a mixing decoder the whole example."""
 
-    def __init__(self, vae: VQVAE) -> None:
+    def __init__(self, vae: VQPrograms) -> None:
         self.vae, self.joint = vae, vae.positions > 1 and not vae.tiling.local
         self.units = 1 if self.joint else vae.positions
         self.states = vae.codes**vae.positions if self.joint else vae.codes

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
-import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -18,13 +15,13 @@ from ppl_vae.backends import Backend, get_backend
 from ppl_vae.backends.protocol import Program
 from ppl_vae.core import imputation, sampling
 from ppl_vae.core.admitted import Admitted
+from ppl_vae.core.exposed import Exposed, data_arguments
 from ppl_vae.core.runtime import Runtime
+from ppl_vae.core.settings import CODE, read_settings
 from ppl_vae.data import Columns, Intake, blank
 from ppl_vae.data.frames import in_given_order, like_frame
-from ppl_vae.data.images import laid_out, same_image
+from ppl_vae.data.images import laid_out
 from ppl_vae.errors import CheckpointError, require_choice, require_count
-
-CODE = "<code>"
 
 
 class Bound(NamedTuple):
@@ -138,7 +135,7 @@ class VAE:
             "training": self.training_programs(),
             "bound": bound and bound[1:],
         }
-        arguments, open_ended = _data_arguments(model, kwargs or {})
+        arguments, open_ended = data_arguments(model, kwargs or {})
         intake = Intake(binarize=binarize, arguments=None if open_ended else arguments or None)
         if example is not None:
             parts = example if isinstance(example, tuple) else (example,)
@@ -162,8 +159,8 @@ class VAE:
             refusal=self.refusal,
         )
         # Stock handlers and SVI get programs that read and train this VAE's weights.
-        self.model: Program = _Exposed(self.runtime, model)
-        self.guide: Program = _Exposed(self.runtime, guide)
+        self.model: Program = Exposed(self.runtime, model)
+        self.guide: Program = Exposed(self.runtime, guide)
         if params is not None:
             self.runtime.store.set_params(params, complete=True)
         if example is not None:
@@ -357,46 +354,7 @@ class VAE:
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments as JSON, defaults included; `CODE` stands for the rest."""
-        bound = inspect.signature(type(self).__init__).bind(
-            self, *self._arguments[0], **self._arguments[1]
-        )
-        bound.apply_defaults()
-        arguments = dict(bound.kwargs) | dict(
-            zip(list(bound.signature.parameters)[1:], bound.args[1:], strict=False)
-        )
-        return {name: _as_setting(value) for name, value in arguments.items()}
-
-
-class _Exposed:
-    """A program on its VAE's weights."""
-
-    def __init__(self, runtime: Runtime, program: Program) -> None:
-        functools.update_wrapper(self, program, updated=())
-        self.runtime, self.program = runtime, program
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        shape, given = self.runtime.intake.shape, tuple(getattr(args and args[0], "shape", ())[1:])
-        if shape and given != shape and same_image(given, shape):
-            args = (laid_out(args[0], shape), *args[1:])
-        self.runtime.note_signature(args)
-        exposed = self.runtime.store.expose(self.program)
-        return exposed(*args, **self.runtime.kwargs[True] | kwargs)
-
-
-def _data_arguments(program: Program, kwargs: Mapping[str, Any]) -> tuple[int, bool]:
-    """How many named arguments are data, and whether more may follow.
-
-    One with a default other than None is a setting.
-    """
-    count = 0
-    for parameter in inspect.signature(program).parameters.values():
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            return count, True
-        is_setting = parameter.default is not parameter.empty and parameter.default is not None
-        if is_setting or parameter.kind >= parameter.KEYWORD_ONLY or parameter.name in kwargs:
-            break
-        count += 1
-    return count, False
+        return read_settings(self, *self._arguments)
 
 
 def _names(names: Iterable[str]) -> tuple[str, ...]:
@@ -406,18 +364,3 @@ def _names(names: Iterable[str]) -> tuple[str, ...]:
 def _family_name(cls: type) -> str:
     built_in = cls.__module__.startswith("ppl_vae.")
     return cls.__name__ if built_in else f"{cls.__module__}.{cls.__qualname__}"
-
-
-def _as_setting(value: Any) -> Any:
-    try:
-        return json.loads(json.dumps(value, default=_to_json))
-    except TypeError:
-        return CODE
-
-
-def _to_json(value: Any) -> Any:
-    if isinstance(value, np.generic):
-        return value.item()
-    if hasattr(value, "to_json"):
-        return value.to_json()
-    raise TypeError

@@ -5,6 +5,7 @@ import pytest
 from support import LinearGaussian, assert_close, bits, row_counter, weights_of
 
 import ppl_vae as pv
+from ppl_vae import models
 from ppl_vae.models import CategoricalVAE, GaussianVAE, HelmholtzMachine
 
 
@@ -70,3 +71,35 @@ def test_a_run_resumes_on_the_gpu(ppl, tmp_path):
     for vae, folder in zip(vaes, (tmp_path, None), strict=True):
         pv.fit(vae, y, checkpoint=folder, **options)
     assert_close(*map(weights_of, vaes), 1e-3)
+
+
+@pytest.mark.parametrize(
+    "family, options",
+    [
+        (models.HierarchicalVAE, {}),
+        (models.NVAE, {}),
+        (models.Diffusion, {"levels": 20}),
+        (models.VQVAE, {"codes": 8}),
+        (models.VQVAE, {"codes": 8, "quantizer": "soft", "local": True}),
+    ],
+)
+def test_the_deep_families_take_the_fastest_path_and_score_as_the_cpu(backend, family, options):
+    y, vae = bits(200, (8, 8)), family((8, 8), backend=backend, **options)
+    history = pv.fit(vae, y, steps=300, progress=False)
+    assert history.mode in ("CUDA graph", "compiled")
+    on_gpu = pv.evaluate(vae, y, draws=200).elbo.mean()
+    assert on_gpu > -64 * np.log(2)
+    assert pv.evaluate(vae.to("cpu"), y, draws=200).elbo.mean() == pytest.approx(on_gpu, abs=0.5)
+
+
+def test_a_replayed_sampler_equals_the_cpus_and_draws_fresh_noise(backend):
+    diffusion = models.Diffusion((8, 8), 50, "normal", backend=backend)
+    text = models.Autoregressive(5, 40, backend=backend)
+    z = np.random.default_rng(0).normal(size=(3, 8, 8))
+
+    def drawn(device):
+        greedy = text.to(device).generate(prompt=[1], temperature=0)
+        return {"z": diffusion.to(device).denoise(z, 50, method="ddim", mean=True), "y": greedy}
+
+    assert_close(drawn("cpu"), drawn("cuda"), 1e-3)
+    assert len(np.unique(text.generate(1, seed=0)[0, 10:])) == 5

@@ -85,10 +85,10 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
     assert "ELBO" in python("-c", code, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("page", ["data", "tables", "long-runs"])
-def test_the_code_on_users_data_runs(page, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("page", ["data", "tables", "long-runs", "families"])
+def test_the_code_on_data_and_families_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     text = (ROOT / "docs" / f"{page}.md").read_text()
     code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
     exec(re.sub(r"epochs=\d+", "epochs=1", re.sub(r"draws=\d+", "draws=2", code)), {})
-    assert re.search(r"ELBO -\d", capsys.readouterr().out)
+    assert re.search(r"ELBO +-\d", capsys.readouterr().out)

@@ -1,0 +1,207 @@
+"""Diffusion (Ho, Jain and Abbeel 2020; Kingma et al. 2021): a chain whose encoder adds noise."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy.special import expit
+
+from ppl_vae.backends import Array, Batch
+from ppl_vae.backends.site import sum_last
+from ppl_vae.core.discrete import read_labels
+from ppl_vae.data import Columns
+from ppl_vae.errors import DataError, ProgramError, require_choice, require_count, require_number
+from ppl_vae.likelihoods.signals import SIGNALS
+from ppl_vae.models.chain import MOST_UNROLLED_LEVELS, Chain, no_latents
+from ppl_vae.models.family import Conditioning, Family, refuse
+from ppl_vae.nets import schedules
+from ppl_vae.nets.denoisers import Steering, make_denoiser
+from ppl_vae.nets.heads import constant
+from ppl_vae.nets.reverse import Reverse
+from ppl_vae.vae import Bound
+
+MOST_LEVELS = 100_000
+NOISIEST = -8.0
+NO_HOLES = (
+    "its encoder adds noise to each value, and a hole has none. Fill the holes first, as by "
+    "NVAE(missing=True) and its impute"
+)
+
+
+class DiffusionChain(Chain, Family):
+    """z_l = signal_l x + noise_l eps, and P_dec(z_l | z_(l+1)) = P_enc(z_l | z_(l+1), estimated x).
+
+    -ELBO = -E ln P_dec(y | z1) + KL(P_enc(zN | y), N(0, I))
+            + sum_l (SNR_l - SNR_(l+1)) E|x - estimate(z_(l+1))|^2 / 2
+    """
+
+    def __init__(
+        self,
+        shape: int | Sequence[int],
+        levels: int | None = 1000,
+        likelihood: str = "bernoulli",
+        *,
+        schedule: str = "log_snr",
+        log_snr: tuple[float, float] | None = None,
+        prediction: str = "v",
+        loss: str = "bound",
+        network: str | None = None,
+        hidden: int | Sequence[int] | None = None,
+        blocks: int = 1,
+        denoiser: Any = None,
+        classes: int | None = None,
+        label_dropout: float = 0.1,
+        missing: bool = False,
+        condition: Conditioning = None,
+        binarize: str | None = None,
+        backend: str = "pyro",
+        seed: int = 0,
+    ) -> None:
+        require_choice("likelihood", likelihood, SIGNALS)
+        require_choice("prediction", prediction, ["v", "noise"])
+        require_choice("loss", loss, ["bound", "simple"])
+        refuse("Diffusion", "missing=", missing, NO_HOLES)
+        convolves = denoiser is None and network != "mlp"
+        self.declare(shape, likelihood, condition=condition, axes=2 * convolves)
+        self.signal = SIGNALS[likelihood]
+        refuse(
+            "Diffusion",
+            "classes= beside condition=",
+            classes and self.given,
+            "name the labels there",
+        )
+        if self.given and not self.condition.width("decoder"):
+            raise ValueError(
+                "A Diffusion learns only its decoder. Name that in the condition's parts=."
+            )
+        self.prediction, self.simple, self.continuous = prediction, loss == "simple", levels is None
+        count = schedules.KNOTS if levels is None else require_count("levels", levels)
+        if count > MOST_LEVELS:
+            raise ValueError(f"levels must be at most {MOST_LEVELS}. None is the limit of many.")
+        if log_snr is not None and schedule != "log_snr":
+            raise ValueError(f"The {schedule} schedule has its own ends. Leave log_snr= out.")
+        ends = (self.signal.cleanest, NOISIEST) if log_snr is None else log_snr
+        self.log_snr = schedules.spaced(schedules.knots(schedule, ends), count)
+        self.strata = {
+            even: schedules.Strata(self.log_snr, self.continuous, even)
+            for even in {False, self.simple}
+        }
+        self.classes = None if classes is None else require_count("classes", classes)
+        self.label_dropout = require_number("label_dropout", label_dropout, below=1)
+        ours, self.footprint = make_denoiser(
+            self.shape,
+            network,
+            hidden,
+            blocks,
+            Steering(self.classes, self.condition.width("decoder")),
+            self.signal.bounded,
+            seed,
+        )
+        self.denoiser = ours() if denoiser is None else denoiser
+        if self.continuous or count > MOST_UNROLLED_LEVELS:
+            self.refusal = (
+                f"This would run the denoiser once for each of {levels or 'infinitely many'} "
+                f"levels, and the limit is {MOST_UNROLLED_LEVELS}. Train by pv.ELBO(), or take a "
+                "short chain with the same weights: vae.with_levels(16)."
+            )
+        example = (
+            np.zeros(self.shape, np.float32),
+            *[np.int64(-1)] * bool(classes),
+            *self.given.values(),
+        )
+        super().__init__(count, backend, binarize=binarize, example=example, seed=seed)
+
+    def reverse(self, like: Array, given: Batch, guidance: float = 1.0) -> Reverse:
+        labels = self.condition.vector(self.ppl, given) if self.given else next(iter(given), None)
+        if self.classes and labels is None:
+            labels = constant(self.ppl, np.full(like.shape[0], -1), like, self.ppl.xp.int32)
+        net = self.ppl.module("denoiser", self.denoiser)
+        return Reverse(self.ppl, net, self.prediction, self.signal.bounded, labels, guidance)
+
+    def normal(self, loc: Array, scale: Any) -> Any:
+        if self.continuous:
+            raise ProgramError("Continuous time has no site a level. Use vae.with_levels(n).")
+        return self.ppl.dist.Normal(loc, scale + 0 * loc).to_event(len(self.shape))
+
+    def decoder(self, estimate: Array) -> Any:
+        spread = math.exp(-self.log_snr[0] / 2)
+        return self.signal.decoder(self.ppl, estimate, spread).to_event(len(self.shape))
+
+    def prior(self, like: Array, *given: Array) -> Any:
+        return self.normal(self.ppl.xp.zeros_like(1.0 * like), 1.0)
+
+    def encoder_step(self, level: int, below: Array, *given: Array) -> Any:
+        now, before = self.log_snr[level - 1], self.log_snr[level - 2] if level > 1 else np.inf
+        shrink, added = expit(now) / expit(before), -expit(-now) * np.expm1(now - before)
+        below = self.signal.of(below) if level == 1 else below
+        return self.normal(math.sqrt(shrink) * below, math.sqrt(added))
+
+    def decoder_step(self, level: int, above: Array, *given: Array) -> Any:
+        reverse, at = self.reverse(above, given), constant(self.ppl, self.log_snr[level], above)
+        estimate = reverse.estimate(above, at, reverse.output(above, at))
+        if level == 0:
+            return self.decoder(estimate)
+        rise = constant(self.ppl, self.log_snr[level - 1] - self.log_snr[level], above)
+        return self.normal(*reverse.step(above, estimate, at, rise))
+
+    def one_level(self, y: Array, *given: Array, simple: bool = False) -> None:
+        """The ELBO in expectation, from one random level a row, with its KL in closed form."""
+        ppl, x = self.ppl, self.signal.of(y)
+        level = self.strata[simple].draw(ppl, x)
+        reverse, eps = self.reverse(x, given), ppl.normal(x)
+        signal, noise = schedules.signal_and_noise(ppl, level.log_snr, x)
+        z = signal * x + noise * eps
+        output = reverse.output(z, level.log_snr)
+        estimate = reverse.estimate(
+            z, level.log_snr, ppl.stop_gradient(output) if simple else output
+        )
+        levels = level.kl_weight * self.half_square(
+            (x - reverse.in_range(estimate)) * signal / noise
+        )
+        top = expit(self.log_snr[-1])
+        prior = (
+            float(top) * self.half_square(x)
+            - math.prod(self.shape) * float(top + np.log1p(-top)) / 2
+        )
+        # Every row decodes z1 with no network; those that drew z1 add what the network gains.
+        plain = self.decoder(x + math.exp(-self.log_snr[0] / 2) * eps)
+        gain = level.decoder_weight * (self.decoder(estimate).log_prob(y) - plain.log_prob(y))
+        with ppl.plate("data", y.shape[0]):
+            ppl.divergence("prior", prior)
+            ppl.divergence("levels", levels)
+            ppl.factor("denoising", gain)
+            ppl.sample("y", plain, obs=y)
+            if simple:
+                error = self.half_square(output - reverse.target(x, eps, level.log_snr))
+                ppl.penalty("simple", error + plain.log_prob(y) + gain - prior - levels)
+
+    def half_square(self, x: Array) -> Array:
+        return sum_last(self.ppl.xp, x * x, len(self.shape)) / 2
+
+    def training_model(self, y: Array, *given: Array) -> None:
+        if self.classes and given:
+            hidden = self.ppl.uniform(1.0 * given[0]) < self.label_dropout
+            given = (self.ppl.xp.where(hidden, -1, given[0]),)
+        self.one_level(y, *given, simple=self.simple)
+
+    def training_programs(self) -> Any:
+        return self.training_model, no_latents
+
+    def bound(self) -> Bound:
+        time = "in continuous time" if self.continuous else f"of {self.levels} levels"
+        return Bound(f"the ELBO {time}", self.one_level, no_latents)
+
+    def fit_defaults(self, steps: int, trained: int) -> dict[str, Any]:
+        """The weights end as their average over about the last twentieth of the run."""
+        return {"lr": 3e-3, "clip": 1.0, "average": min(0.9999, max(0, 1 - 20 / steps))}
+
+    def clean(self, columns: Columns) -> Columns:
+        if self.given:
+            return super().clean(columns)
+        if len(columns) > (2 if self.classes else 1):
+            raise DataError("Pass y alone, or with classes= the pair (y, labels).")
+        if not self.classes:
+            return columns
+        labels = columns[1] if len(columns) == 2 else np.full(len(columns[0]), -1)
+        return columns[0], read_labels(labels, self.classes)

@@ -1,0 +1,231 @@
+"""The model and guide of van den Oord, Vinyals and Kavukcuoglu's VQ-VAE (2017)."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from array_api_compat import device
+
+from ppl_vae.backends import Array, Batch
+from ppl_vae.errors import ProgramError, require_choice, require_count, require_number
+from ppl_vae.likelihoods import Likelihood, get_likelihood
+from ppl_vae.likelihoods.averages import is_affine
+from ppl_vae.models.family import Conditioning, Family, refuse
+from ppl_vae.models.vq_enumerated import Enumerated, why_not_enumerable
+from ppl_vae.nets.pairs import read_sizes
+from ppl_vae.nets.quantizers import FiniteScalar, Nearest, Quantizer, Soft, note_usage
+from ppl_vae.nets.tiling import Tiling, convolved_axes
+from ppl_vae.nets.tokens import Predictor, Tokens
+from ppl_vae.nets.transformer import Transformer, require_heads
+from ppl_vae.objectives import EMVAE
+
+MOST_CODES = 2**20
+DISTANCES_A_VALUE = 16
+"""A block may hold this many times more distances than other values."""
+NO_CONDITION = (
+    "that is uniform, or a model of the codes alone. Pass Condition(..., parts=('encoder', "
+    "'decoder'))"
+)
+
+
+class VQPrograms(Family):
+    """The encoder gives a vector h at each position, and its code is the nearest of K vectors.
+
+    -ELBO = -ln P_dec(y | codes) - ln P_pri(codes). `pv.fit` trains encoder and decoder under a
+    uniform prior; `fit_prior` then freezes the encoder and fits a transformer to the codes.
+    """
+
+    def __init__(
+        self,
+        shape: int | Sequence[int],
+        codes: int = 512,
+        likelihood: str | Likelihood = "bernoulli",
+        *,
+        code_size: int = 8,
+        network: str | None = None,
+        patch: int | None = None,
+        positions: int | None = None,
+        hidden: int | Sequence[int] | None = None,
+        local: bool = False,
+        quantizer: str = "nearest",
+        decay: float = 0.98,
+        revive: bool = True,
+        commitment: float = 0.25,
+        temperature: float = 1.0,
+        enumerate: bool | None = None,
+        prior: str = "uniform",
+        prior_size: Sequence[int] = (128, 4, 4),
+        encoder: Any = None,
+        decoder: Any = None,
+        missing: bool = False,
+        condition: Conditioning = None,
+        binarize: str | None = None,
+        backend: str = "pyro",
+        seed: int = 0,
+    ) -> None:
+        require_choice("quantizer", quantizer, ["nearest", "fsq", "soft"])
+        require_choice("prior", prior, ["uniform", "transformer"])
+        self.codes = require_count("codes", codes, least=2)
+        self.prior_size = read_sizes("prior_size", prior_size)
+        if self.codes > MOST_CODES or len(self.prior_size) != 3:
+            raise ValueError("codes may be at most 2^20, and prior_size is (width, depth, heads).")
+        axes = convolved_axes(read_sizes("shape", shape), network, positions)
+        self.declare(shape, likelihood, missing, condition, axes)
+        require_heads(self.prior_size[0], self.prior_size[2])
+        self.tiling = Tiling(self.shape, network, patch, positions, local)
+        refuse("VQVAE", "condition on its prior", self.condition.width("prior"), NO_CONDITION)
+        self.token_shape, self.positions = self.tiling.tokens, self.tiling.positions
+        self.commitment = require_number("commitment", commitment)
+        self.temperature = require_number("temperature", temperature, above=0)
+        self.likelihood = get_likelihood(likelihood, self.tiling.unit)
+        rng = np.random.default_rng(require_count("seed", seed, least=0))
+        size, decay = require_count("code_size", code_size), require_number("decay", decay, below=1)
+        self.quantizer: Quantizer
+        if quantizer == "nearest":
+            self.quantizer = Nearest(rng, self.codes, size, decay, revive)
+        else:
+            self.quantizer = (
+                Soft(rng, codes, size) if quantizer == "soft" else FiniteScalar(codes, decay)
+            )
+        size, widths = self.quantizer.size, self.tiling.widths(hidden)
+        outputs = math.prod(self.likelihood.output_shape)
+        self.encoder = (
+            self.tiling.encoder(rng, self.encoder_shape, widths, size)
+            if encoder is None
+            else encoder
+        )
+        self.decoder = (
+            self.tiling.decoder(rng, widths, size + self.condition.width("decoder"), outputs)
+            if decoder is None
+            else decoder
+        )
+        self.footprint = max(outputs, self.positions * self.codes // DISTANCES_A_VALUE)
+        if self.tiling.axes:
+            self.footprint = max(self.footprint, 4 * self.positions * widths[-1])
+        self.stage(prior == "transformer", enumerate, backend, binarize, seed)
+        self.first_codebook = self.stored_codebook()
+
+    def stage(
+        self, frozen: bool, enumerate: bool | None, backend: str, binarize: str | None, seed: int
+    ) -> None:
+        """Declare the programs of the first stage, or of the second."""
+        self.prior, self.frozen = None, ("encoder", "codebook") if frozen else ()
+        if frozen:
+            rng = np.random.default_rng(seed)
+            self.prior = Transformer(rng, self.codes, self.positions, *self.prior_size)
+            self.footprint = max(
+                self.footprint, self.positions * max(self.codes, self.prior_size[0])
+            )
+        fault = why_not_enumerable(self)
+        if enumerate and fault:
+            raise ProgramError(f"The codes cannot be enumerated: {fault}.")
+        self.summed = Enumerated(self) if not fault and enumerate is not False else None
+        sampled = self.sampled_model, self.sampled_guide
+        self.assemble(
+            backend,
+            seed,
+            programs=(self.summed.model, self.summed.guide) if self.summed else sampled,
+            kwargs={"training": True},
+            eval_kwargs={"training": False},
+            binarize=binarize,
+        )
+
+    def sampled_model(self, y: Array, *given: Array, training: bool) -> Array:
+        ppl, quantizer = self.ppl, self.bound_quantizer()
+        with ppl.plate("data", y.shape[0]):
+            vectors = quantizer.lookup(ppl.sample("codes", self.code_prior(y)))
+            if training and self.straight_through:  # the guide's equal vectors carry a gradient
+                vectors = ppl.sample("vectors", ppl.dist.Delta(vectors, event_dim=2).mask(False))
+            return self.observe(self.decoded(vectors, given), self.tiling.cut(ppl.xp, y), given)
+
+    def sampled_guide(self, y: Array, *given: Array, training: bool) -> None:
+        ppl, quantizer, h = self.ppl, self.bound_quantizer(), self.encoded(y, *given)
+        if self.soft:
+            logits = self.soft_logits(quantizer, h)
+            with ppl.plate("data", y.shape[0]):
+                ppl.sample("codes", ppl.dist.Categorical(logits=logits).to_event(1))
+            return
+        codes = quantizer.nearest(h)
+        learns = training and self.straight_through
+        vectors, distances = quantizer.learn(h, codes) if learns else (None, None)
+        with ppl.plate("data", y.shape[0]):
+            ppl.sample("codes", ppl.dist.Delta(codes, event_dim=1))
+            if learns:
+                ppl.sample("vectors", ppl.dist.Delta(vectors, event_dim=2).mask(False))
+                weight = self.commitment * math.prod(self.shape) / quantizer.size
+                ppl.penalty("commitment", weight * ppl.xp.mean(distances, axis=1), in_guide=True)
+
+    @property
+    def soft(self) -> bool:
+        return isinstance(self.quantizer, Soft)
+
+    @property
+    def affine(self) -> bool:
+        """Whether one matrix product gives the mean log-likelihood over all states."""
+        return is_affine(self.likelihood) and not self.missing
+
+    @property
+    def straight_through(self) -> bool:
+        return not (self.soft or self.prior)
+
+    def bound_quantizer(self) -> Any:
+        quantizer = self.ppl.module("codebook", self.quantizer)
+        if self.prior:
+            quantizer.vectors = self.ppl.stop_gradient(quantizer.vectors)
+        return quantizer
+
+    def encoded(self, y: Array, *given: Array) -> Array:
+        """h, as (rows, positions, code size)."""
+        h, size = (
+            self.ppl.module("encoder", self.encoder)(self.features(y, given)),
+            self.quantizer.size,
+        )
+        if h.shape[-1] % size or math.prod(h.shape[1:]) != self.positions * size:
+            wanted = ("rows", *self.token_shape, size)
+            raise ProgramError(f"The encoder returns shape {tuple(h.shape)}. Return {wanted}.")
+        h = h.reshape(-1, self.positions, size)
+        return self.ppl.stop_gradient(h) if self.prior else h
+
+    def soft_logits(self, quantizer: Quantizer, h: Array) -> Array:
+        """ln P_enc(k | y) at each position."""
+        logits = self.ppl.nn.log_softmax(quantizer.closeness(h) / self.temperature)
+        note_usage(self.ppl, self.ppl.xp.mean(self.ppl.xp.exp(logits), axis=(0, 1)))
+        return logits
+
+    def outputs(self, vectors: Array) -> Array:
+        """The decoder's flat output for each unit, from (rows, positions, code size)."""
+        own = () if self.tiling.local else self.token_shape
+        inputs = vectors.reshape(-1, *own, vectors.shape[-1])
+        return self.ppl.module("decoder", self.decoder)(inputs).reshape(len(inputs), -1)
+
+    def decoded(self, vectors: Array, given: Batch) -> Any:
+        """P_dec(y | codes), over what `tiling.cut` gives."""
+        likelihood = self.bound_likelihood(given, positions=int(self.tiling.local))
+        outputs = self.outputs(self.code(vectors, given, positions=1))
+        if self.tiling.local:
+            return likelihood(outputs.reshape(*vectors.shape[:2], -1), 2).to_event(1)
+        return likelihood(outputs)
+
+    def code_prior(self, like: Array) -> Any:
+        if self.prior:
+            return self.ppl.distribution(Tokens(self.predictor(), self.positions, like))
+        even = self.ppl.xp.zeros(self.codes, device=device(like))
+        return self.ppl.dist.Categorical(logits=even).expand((self.positions,)).to_event(1)
+
+    def predictor(self) -> Predictor:
+        return Predictor(self.ppl, self.ppl.module("prior", self.prior), self.codes, self.codes)
+
+    def training_programs(self) -> Any:
+        if self.summed and self.affine:
+            return self.summed.mean_model, self.summed.mean_guide
+        return None
+
+    def fit_defaults(self, steps: int, trained: int) -> dict[str, Any]:
+        """The ELBO's gradient through sampled codes is too noisy to train by."""
+        sampled = self.soft and not (self.summed or self.prior)
+        return {"lr": 4e-3} | ({"objective": EMVAE(5, wake=0.5)} if sampled else {})
+
+    def stored_codebook(self) -> dict[str, np.ndarray]:
+        arrays = self.runtime.store.weights | self.runtime.store.buffers
+        return self.ppl.to_numpy({n: arrays[n] for n in sorted(arrays) if n.startswith("codebook")})
