@@ -13,7 +13,9 @@ held_out, train = np.split(np.float32(images / 255), [12 if args.quick else 400]
 
 vae = VQVAE(images.shape[1:], codes=512, likelihood="normal", backend=args.backend)
 history = pv.fit(vae, train, steps=args.steps, batch_size=32)
-vae.fit_prior(train, steps=args.steps, batch_size=32)
+# A transformer soon learns a few thousand images by heart, so watch some of them.
+watched, rest = np.split(train, [len(held_out)])
+vae.fit_prior(rest, steps=args.steps, batch_size=32, validation=watched, patience=2)
 
 score, tokens = pv.evaluate(vae, held_out), vae.tokenize(held_out)
 cost, uniform = score.kl["codes"].mean(), tokens[0].size * np.log(512)

@@ -172,3 +172,21 @@ def test_the_fused_bernoulli_equals_torchs(axes):
         value = torch.func.vmap(fn, axes)(logits, x)
         results.append((value, *torch.autograd.grad(value.sin().sum(), (logits, x))))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
+
+
+def test_scoring_many_blocks_is_traced_only_if_that_gives_the_same(monkeypatch):
+    monkeypatch.setitem(pv.diagnostics.weights.VALUES_A_BLOCK, "cpu", 8)
+    y = np.arange(400, dtype=np.float32) / 100
+
+    def scored(read):
+        def model(y):
+            with pyro.plate("data", len(y)):
+                pyro.sample("y", dist.Normal(read(y) / 2, 1.0), obs=y)
+
+        return pv.evaluate(pv.VAE(model, lambda y: None), y).elbo
+
+    exact = -(y**2) / 8 - np.log(2 * np.pi) / 2
+    np.testing.assert_allclose(scored(lambda y: y), exact, rtol=1e-5)
+    with pytest.warns(pv.EagerWarning):
+        outside_torch = scored(lambda y: torch.tensor(y.numpy()))
+    np.testing.assert_allclose(outside_torch, exact, rtol=1e-5)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from ppl_vae.backends import Arrays, Batch
+from ppl_vae.backends.calculus import get_calculus
 from ppl_vae.core import checks, locality
 from ppl_vae.core.layout import Layout
 from ppl_vae.core.ownership import Ownership, find_owners
@@ -67,12 +68,14 @@ class Admitted:
             padding = np.resize(np.arange(rows.stop - start), size)
             yield rows, self.runtime.place(tuple(x[padding] for x in self.batch(rows, rng)))
 
-    def compiled(self, fn: Callable[..., Any], *settings: Hashable) -> Callable[..., Any]:
+    def compiled(
+        self, fn: Callable[..., Any], *settings: Hashable, often: bool = False
+    ) -> Callable[..., Any]:
         """`fn(programs, *settings, *arrays)` as `call(seed, *arrays)`.
 
         It runs in training mode for `TRAINING_ROLES` alone. It is compiled once for each
         `fn` and `settings`. `call` returns NumPy arrays, and takes `at=(weights, buffers)` in
-        place of the stored ones.
+        place of the stored ones. What will be called `often` is worth tracing on torch too.
         """
         runtime, role, plate, marked = (
             self.runtime,
@@ -86,10 +89,12 @@ class Admitted:
             programs = runtime.programs(role, weights, buffers, training, plate, marked)
             return fn(programs, *settings, *arrays)
 
-        run = runtime.cached(
-            (fn, role, settings, signature_of(self.columns)),
-            lambda: ppl.compile(bound, store.device),
-        )
+        def build() -> Callable[..., Any]:
+            stage = get_calculus(ppl.name).staged
+            staged = stage(bound, runtime.sources, store.device) if often else bound
+            return ppl.compile(staged, store.device)
+
+        run = runtime.cached((fn, role, settings, often, signature_of(self.columns)), build)
 
         def call(seed: int, *arrays: Any, at: tuple[Arrays, Arrays] | None = None) -> Any:
             return ppl.to_numpy(run(seed, *(at or (store.weights, store.buffers)), *arrays))

@@ -19,6 +19,7 @@ from ppl_vae.vae import VAE
 VALUES_A_BLOCK = {"cpu": 2**20, "gpu": 2**25}
 MOST_ROWS_A_BLOCK = 2**16
 MOST_HELD_VALUES = 2**27
+CALLS_WORTH_A_TRACE = 40
 SECONDS_BEFORE_A_BAR = 2
 
 
@@ -105,7 +106,8 @@ def blocks(
     size = min(max(min(8, room), room // draws), 2 ** (len(data) - 1).bit_length())
     rounds = math.ceil(draws / max(1, room // size))
     particles = math.ceil(draws / rounds)
-    call = data.compiled(_log_weights, particles)
+    calls = math.ceil(len(data) / size) * math.ceil(draws / particles)
+    call = data.compiled(_log_weights, particles, often=calls >= CALLS_WORTH_A_TRACE and size > 1)
     with tqdm(
         total=len(data), desc="scoring", unit="example", delay=SECONDS_BEFORE_A_BAR,
         disable=not progress, leave=False,

@@ -30,9 +30,8 @@ class _Staged:
         leaves, structure = tree_flatten(inputs)
         key = tuple((x.shape, x.dtype) for x in leaves)
         if key not in self.traces:
-            # A trace would take two inputs that are one tensor for one input.
-            first = {id(x): index for index, x in reversed(list(enumerate(leaves)))}
-            apart = [x if first[id(x)] == index else x.clone() for index, x in enumerate(leaves)]
+            # Trace on other values than the check's, so that any frozen into the trace show.
+            apart = [x.roll(1, 0) if x.ndim and x.is_contiguous() else x.clone() for x in leaves]
             traced = Traced(self.fn, self.programs, self.device)
             # The first call must leave the same noise to what follows as later calls do.
             with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):

@@ -54,7 +54,7 @@ def first_difference(ours: Any, reference: Any) -> str | None:
             TOLERANCE[y.device.type] * max(_size(y), 0.01 * largest[path[:-1]]) if _size(y) else 0
         )
         if x.shape != y.shape or not torch.allclose(x, y, rtol=0, atol=room, equal_nan=True):
-            return keystr(path[-1:])
+            return keystr(path[-1:]) or "the result"
     return None
 
 
