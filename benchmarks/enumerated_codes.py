@@ -13,8 +13,8 @@ from ppl_vae.models import VQVAE
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("backend", choices=["pyro", "numpyro"])
-parser.add_argument("--batch", type=int, default=64)
-parser.add_argument("--steps", type=int, default=40)
+parser.add_argument("--batch", type=int, default=16, help="stock NumPyro takes 13 GB at 64")
+parser.add_argument("--steps", type=int, default=300, help="the peer takes a hundredth")
 parser.add_argument("--rounds", type=int, default=3)
 args = parser.parse_args()
 
@@ -70,6 +70,7 @@ with library.validation_enabled(False):
             vae, images, steps=steps, batch_size=args.batch, progress=False
         ),
     }
-    times = in_turns({name: per_step(run, args.steps) for name, run in runs.items()}, args.rounds)
+    steps = {"TraceEnum_ELBO": max(1, args.steps // 100), "fit": args.steps}
+    times = in_turns({name: per_step(run, steps[name]) for name, run in runs.items()}, args.rounds)
 for name, time in times.items():
     print(f"{name:15} {time:7.1f} ms a step {times['TraceEnum_ELBO'] / time:6.1f}x")
