@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy.special import expit
+import scipy
 
 from ppl_vae.backends import Array, Batch
 from ppl_vae.backends.site import sum_last
@@ -133,7 +133,8 @@ class DiffusionChain(Chain, Family):
 
     def encoder_step(self, level: int, below: Array, *given: Array) -> Any:
         now, before = self.log_snr[level - 1], self.log_snr[level - 2] if level > 1 else np.inf
-        shrink, added = expit(now) / expit(before), -expit(-now) * np.expm1(now - before)
+        sigmoid = scipy.special.expit
+        shrink, added = sigmoid(now) / sigmoid(before), -sigmoid(-now) * np.expm1(now - before)
         below = self.signal.of(below) if level == 1 else below
         return self.normal(math.sqrt(shrink) * below, math.sqrt(added))
 
@@ -159,7 +160,7 @@ class DiffusionChain(Chain, Family):
         levels = level.kl_weight * self.half_square(
             (x - reverse.in_range(estimate)) * signal / noise
         )
-        top = expit(self.log_snr[-1])
+        top = scipy.special.expit(self.log_snr[-1])
         prior = (
             float(top) * self.half_square(x)
             - math.prod(self.shape) * float(top + np.log1p(-top)) / 2

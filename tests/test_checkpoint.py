@@ -4,6 +4,8 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from support import assert_close, perturb, weights_of
@@ -83,3 +85,15 @@ def test_a_version_1_checkpoint_keeps_its_meaning(backend):
     expected = json.loads((folder / "version_1.json").read_text())
     table = pv.log_densities(pv.load(folder / "version_1", backend), expected["y"], expected["z"])
     assert table.log_weights[0] == pytest.approx(expected["log_weights"], rel=1e-5)
+
+
+SAVED_FAMILIES = Path(__file__).parent / "checkpoints" / "families"
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in SAVED_FAMILIES.glob("*.json")))
+def test_a_familys_saved_weights_keep_their_meaning(name):
+    saved = json.loads((SAVED_FAMILIES / f"{name}.json").read_text())
+    y = pd.DataFrame(saved["y"]) if isinstance(saved["y"], dict) else np.array(saved["y"])
+    table = pv.log_densities(pv.load(SAVED_FAMILIES / name), y, saved["z"])
+    assert_close(table.model, saved["model"])
+    assert_close(table.guide, saved["guide"])

@@ -37,7 +37,7 @@ import sys, ppl_vae as pv
 def loaded():
     heavy = {{"torch", "jax", "arviz_base", "arviz_stats", "matplotlib", "pandas"}}
     return list(heavy & set(sys.modules))
-print(loaded())
+print(loaded() + list({{"scipy.special", "pandas"}} & set(sys.modules)))
 pv.fit(pv.models.GaussianVAE(2, hidden=2, backend="{backend}"), [[0, 1]], steps=1)
 print(loaded())
 """

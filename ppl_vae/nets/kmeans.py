@@ -1,7 +1,7 @@
 """A codebook's start: k-means++ (Arthur and Vassilvitskii 2007), and then Lloyd's steps."""
 
 import numpy as np
-from scipy.cluster.vq import vq
+import scipy
 
 LLOYD_STEPS = 10
 POINTS_A_CENTER, FEWEST_POINTS = 4, 2**13
@@ -23,7 +23,7 @@ def kmeans(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarr
     centers = points[chosen]
     parts = np.array_split(points, -(-len(points) * count // DISTANCES_A_PASS))
     for _ in range(LLOYD_STEPS):
-        codes = np.concatenate([vq(part, centers)[0] for part in parts])
+        codes = np.concatenate([scipy.cluster.vq.vq(part, centers)[0] for part in parts])
         sums, counts = np.zeros_like(centers), np.bincount(codes, minlength=count)[:, None]
         np.add.at(sums, codes, points)
         centers = np.where(counts > 0, sums / np.maximum(counts, 1), centers).astype(points.dtype)

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from array_api_compat import device
-from scipy.special import expit
 
 from ppl_vae.backends import Array, Backend
 from ppl_vae.backends.site import pad_right
@@ -64,7 +64,7 @@ class Strata:
 
     def __init__(self, log_snr: np.ndarray, continuous: bool, even: bool) -> None:
         steps = -np.diff(log_snr)
-        cost = steps * (0.1 + expit(log_snr[1:]))
+        cost = steps * (0.1 + scipy.special.expit(log_snr[1:]))
         shares = np.r_[(DECODER_SHARE + 1 / len(log_snr)) * cost.sum(), cost]
         shares = np.ones(len(log_snr)) if even or not cost.size else shares
         edges = np.cumsum(shares / shares.sum()).astype(np.float32)[:-1]
