@@ -10,7 +10,7 @@ import numpy as np
 
 from ppl_vae.backends import Array
 from ppl_vae.core.discrete import read_labels
-from ppl_vae.core.sampling import MOST_DRAWN_VALUES
+from ppl_vae.core.sampling import MOST_DRAWN_VALUES, require_room
 from ppl_vae.data import Columns, to_host
 from ppl_vae.data.images import laid_out, same_image
 from ppl_vae.diagnostics.noise import NoiseProfile
@@ -62,8 +62,7 @@ class Diffusion(DiffusionChain):
             else ()
         )
         rows = (len(given[0]) if given else np.size(label)) if n is None else require_count("n", n)
-        if rows * math.prod(self.shape) > MOST_DRAWN_VALUES:
-            raise ValueError(f"{rows} examples hold more than 2^32 values. Draw them in parts.")
+        require_room(rows, math.prod(self.shape))
         return self._reversed(np.zeros((rows, *self.shape), np.float32), None, label, **options)
 
     def denoise(self, z: Any, level: int, *, label: Any = None, **options: Any) -> np.ndarray:
@@ -131,8 +130,7 @@ class Diffusion(DiffusionChain):
     def _prepared(self, y: Any, seed: int | None) -> tuple[Columns, np.random.Generator]:
         data = self.runtime.admit(y, "bound")
         data.check_values()
-        seed = self.runtime.next_seed() if seed is None else require_count("seed", seed, least=0)
-        rng = np.random.default_rng(seed)
+        rng = np.random.default_rng(self._seed(seed))
         return data.batch(slice(None), rng), rng
 
     def encode(

@@ -114,9 +114,8 @@ class VQVAE(VQPrograms):
         **given: Any,
     ) -> np.ndarray:
         """Draw codes from the prior, as `Autoregressive.generate` does, and decode them."""
-        if require_count("n", n) * math.prod(self.shape) > sampling.MOST_DRAWN_VALUES:
-            raise ValueError(f"{n} examples hold more than 2^32 values. Draw them in parts.")
-        seed = self.runtime.next_seed() if seed is None else require_count("seed", seed, least=0)
+        sampling.require_room(require_count("n", n), math.prod(self.shape))
+        seed = self._seed(seed)
         complete = Completion.checked(self, temperature, top_k)
         if self.prior:
             tokens = self.apply(complete, np.full((n, self.positions), BLANK), seed=seed)
@@ -152,23 +151,25 @@ class VQVAE(VQPrograms):
             if prior.runtime.steps_trained:
                 self._freeze()
                 fitted = self.ppl.to_numpy(prior.runtime.store.weights)
-                self.runtime.store.assign(stored | {names[name]: x for name, x in fitted.items()})
+                self.runtime.store.assign({names[name]: x for name, x in fitted.items()})
                 self.runtime.rank = prior.runtime.rank
                 self.to(options.get("device"))
 
     def load_weights(self, path: str | os.PathLike[str]) -> Self:
         """As `VAE.load_weights`. A checkpoint of the second stage brings its prior."""
         if any(name.startswith("prior.") for name in checkpoint.read(Path(path), ())[0]):
-            stored = self.ppl.to_numpy(self.runtime.store.weights | self.runtime.store.buffers)
             self._freeze()
-            self.runtime.store.assign(stored)
         return super().load_weights(path)
 
     def _freeze(self) -> None:
+        """Go on to the second stage, with all that the first has learned."""
         if not self.prior:
             before, (args, kwargs) = self.runtime, self._arguments
             self._arguments = args, kwargs | {"prior": "transformer", "enumerate": None}
             self.stage(True, None, self.backend, before.intake.binarize, before.seed)
+            self.runtime.store.assign(
+                self.ppl.to_numpy(before.store.weights | before.store.buffers)
+            )
             self.runtime.steps_trained, self.runtime.calls = before.steps_trained, before.calls
             self.runtime.column_names = before.column_names
 

@@ -21,7 +21,7 @@ from ppl_vae.core.enumeration import logsumexp
 from ppl_vae.core.feeds import feeds_of, rows_first
 from ppl_vae.core.programs import Programs, Run
 from ppl_vae.core.runtime import derive_seed
-from ppl_vae.core.table import sum_to_plate, total
+from ppl_vae.core.table import row_sum
 from ppl_vae.data import Columns, take
 from ppl_vae.errors import ProgramError
 
@@ -57,16 +57,12 @@ def _guess(programs: Programs, site: Site, mean: bool) -> Array:
 def _log_weight(programs: Programs, run: Run, from_prior_too: bool) -> Array:
     xp, plate = programs.ppl.xp, programs.plate
 
-    def by_row(sites: Iterable[Site]) -> Array:
-        counted = (site for site in sites if site.plate(plate) and not site.training_only)
-        return total(sum_to_plate(xp, s, s.log_density[None], plate)[0] for s in counted)
-
     latents = run.model.of_kind("latent")
     unguided = (site for name, site in latents.items() if name not in run.guide.sites)
-    proposal = by_row([*run.guide.of_kind("latent").values(), *unguided])
+    proposal = row_sum(xp, [*run.guide.of_kind("latent").values(), *unguided], plate)
     if from_prior_too:
-        proposal = xp.logaddexp(proposal, by_row(latents.values())) - math.log(2)
-    return by_row(run.model.scored.values()) - proposal
+        proposal = xp.logaddexp(proposal, row_sum(xp, latents.values(), plate)) - math.log(2)
+    return row_sum(xp, run.model.scored.values(), plate) - proposal
 
 
 def _block(
@@ -103,7 +99,7 @@ def _block(
     return found
 
 
-def _masks(programs: Programs, batch: Batch, _: Arrays) -> Arrays:
+def observed_masks(programs: Programs, batch: Batch, _: Arrays) -> Arrays:
     xp, masks = programs.ppl.xp, {}
     for site in _observed(programs, programs.trace(programs.model, batch, score=False).sites):
         seen = counted_values(xp, site)
@@ -161,7 +157,7 @@ def impute(data: Admitted, draws: int, mean: bool, seed: int) -> Columns:
     if data.intake.missing:
         holes = {index: np.isnan(data.columns[index]) for index in feeds}
     elif any(site.mask is not None for site in observed.values()):
-        masks = sampling.over_rows(data, _masks, (), {}, seed)
+        masks = sampling.over_rows(data, observed_masks, (), {}, seed)
         holes = {index: ~feed.assemble(np, masks) for index, feed in feeds.items()}
     else:
         raise ProgramError(

@@ -105,6 +105,11 @@ def row_axes(data: Admitted, names: Iterable[str]) -> tuple[tuple[str, int], ...
     return tuple((name, layout.run.model.sites[name].row_axis(layout.plate)) for name in names)
 
 
+def require_room(rows: int, values_a_row: int) -> None:
+    if rows * values_a_row > MOST_DRAWN_VALUES:
+        raise ValueError(f"{rows} examples hold more than 2^32 values. Draw them in parts.")
+
+
 def template(data: Admitted, routine: str, real: bool, rows: int | None) -> Admitted:
     """The rows repeated to the number wanted. Unless they are `real`, none may condition."""
     conditioning = sorted(set(range(len(data.columns))) - set(feeds_of(data).sources))
@@ -114,8 +119,7 @@ def template(data: Admitted, routine: str, real: bool, rows: int | None) -> Admi
             "them in a tuple of the data's form: as like=, or to fit as its data."
         )
     rows = len(data) if rows is None else require_count("n", rows)
-    if rows * data.layout.drawn_per_example > MOST_DRAWN_VALUES:
-        raise ValueError(f"{rows} examples hold more than 2^32 values. Draw them in parts.")
+    require_room(rows, data.layout.drawn_per_example)
     return replace(data, columns=take(data.columns, np.arange(rows) % len(data)))
 
 

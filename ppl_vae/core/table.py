@@ -108,6 +108,16 @@ def sum_to_plate(xp: Any, site: Site, array: Array, plate: frozenset[str]) -> Ar
     return summed if found else summed[:, None]
 
 
+def counts_for_rows(site: Site, plate: frozenset[str]) -> bool:
+    return site.plate(plate) is not None and not site.training_only
+
+
+def row_sum(xp: Any, sites: Iterable[Site], plate: frozenset[str]) -> Array:
+    """One run's reported log-densities, added up for each example."""
+    counted = (site for site in sites if counts_for_rows(site, plate))
+    return total(sum_to_plate(xp, site, site.log_density[None], plate)[0] for site in counted)
+
+
 def _arrays(xp: Any, trace: Trace) -> dict[str, Arrays]:
     arrays = {}
     for name, site in trace.scored.items():

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ppl_vae.backends import Arrays, Batch
-from ppl_vae.backends.site import sum_last
 from ppl_vae.core.admitted import Admitted
+from ppl_vae.core.imputation import observed_masks
 from ppl_vae.core.programs import Programs
 from ppl_vae.core.sampling import over_rows
-from ppl_vae.core.table import sum_to_plate, total
+from ppl_vae.core.table import total
 from ppl_vae.diagnostics import weights
 from ppl_vae.errors import require_count
 from ppl_vae.vae import VAE
@@ -119,20 +119,15 @@ class Moments:
         )
 
 
-def _unmasked(programs: Programs, batch: Batch, _: object) -> Arrays:
-    xp, counts = programs.ppl.xp, []
-    for site in programs.run(batch).model.of_kind("observed").values():
-        if site.plate(programs.plate) and not site.training_only:
-            units = xp.ones_like(site.unit_log_density) * (1 if site.mask is None else site.mask)
-            count = sum_last(xp, units, site.unit_dims) * math.prod(site.base.event_shape)
-            counts.append(sum_to_plate(xp, site, count[None], programs.plate)[0])
-    return {"count": total(counts)}
+def _unmasked(programs: Programs, batch: Batch, latents: Arrays) -> Arrays:
+    xp, masks = programs.ppl.xp, observed_masks(programs, batch, latents).values()
+    return {"count": total(xp.sum(xp.reshape(x, (len(x), -1)), axis=1) for x in masks)}
 
 
 def dimensions(data: Admitted) -> int | np.ndarray:
     sites = data.layout.observed.values()
     if any(site.mask is not None for site in sites):
-        return over_rows(data, _unmasked, (), {}, 0)["count"].round().astype(int)
+        return over_rows(data, _unmasked, (), {}, 0)["count"].astype(int)
     return sum(math.prod(s.shape) for s in sites) // data.layout.rows or data.columns[0][0].size
 
 

@@ -16,12 +16,13 @@ import numpy as np
 from ppl_vae.backends import Array, Arrays
 from ppl_vae.backends.site import Site
 from ppl_vae.core.admitted import Admitted
+from ppl_vae.core.table import row_sum
 from ppl_vae.diagnostics import listing
 from ppl_vae.diagnostics.evidence import Moments
 from ppl_vae.diagnostics.gap import Gap
 from ppl_vae.diagnostics.space import Space
 from ppl_vae.diagnostics.subject import Block, Inputs, Kernels, Subject, Unavailable, joined
-from ppl_vae.diagnostics.terms import model_density, row_sum
+from ppl_vae.diagnostics.terms import model_density
 from ppl_vae.objectives.elbo import has_fixed_support
 
 RATE, DISCRETE_RATE = 0.05, 0.2

@@ -15,11 +15,10 @@ from ppl_vae.backends.calculus import Calculus, get_calculus
 from ppl_vae.backends.site import Site, move_axis
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.programs import Programs
+from ppl_vae.core.sampling import chunk_room
 from ppl_vae.data import Columns, Intake, signature_of
 from ppl_vae.diagnostics import weights
 
-# A gradient keeps every layer's output, so its blocks are smaller than those of a score.
-VALUES_A_BLOCK = {"cpu": 2**20, "gpu": 2**25}
 MOST_ROWS_A_BLOCK = 2**15
 
 
@@ -107,11 +106,9 @@ class Subject:
     @property
     def room(self) -> int:
         """How many runs of one example fit into a block."""
-        runtime = self.data.runtime
-        where = "cpu" if runtime.ppl.describe(runtime.store.device) == "cpu" else "gpu"
         summed = math.prod(len(m.states) for m in self.data.layout.marked if not m.in_guide)
         work = max(self.data.layout.drawn_per_example * summed, self.data.layout.footprint)
-        room = VALUES_A_BLOCK[where] // work
+        room = chunk_room(self.data) // work
         return min(max(room, 1), MOST_ROWS_A_BLOCK)
 
     def block_size(self, copies: int) -> int:

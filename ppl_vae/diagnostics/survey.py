@@ -13,8 +13,8 @@ from ppl_vae.backends import Array, Arrays
 from ppl_vae.backends.site import Site, Trace, counted_values, move_axis
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.enumeration import complete_run
+from ppl_vae.core.table import row_sum
 from ppl_vae.diagnostics.subject import Block, Inputs, Kernels, Subject, joined
-from ppl_vae.diagnostics.terms import row_sum
 
 PARTICLES = 25
 MOST_ROWS = 256

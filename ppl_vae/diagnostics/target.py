@@ -8,9 +8,10 @@ from typing import Literal, NamedTuple
 from ppl_vae.backends import Array, Arrays
 from ppl_vae.backends.site import Kind, Site, Trace, move_axis, pad_right
 from ppl_vae.core.admitted import Admitted
+from ppl_vae.core.table import row_sum
 from ppl_vae.diagnostics.space import Space
 from ppl_vae.diagnostics.subject import Inputs, Kernels
-from ppl_vae.diagnostics.terms import JOINT, PRIOR, model_density, row_sum
+from ppl_vae.diagnostics.terms import JOINT, PRIOR, model_density
 
 Source = Literal["prior", "guide"]
 SOURCES: tuple[Source, ...] = ("prior", "guide")

@@ -2,26 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 from ppl_vae.backends import Array, Arrays, Batch
-from ppl_vae.backends.site import Kind, Site, Trace
+from ppl_vae.backends.site import Kind, Trace
 from ppl_vae.core.enumeration import normalized, run_states
 from ppl_vae.core.programs import Programs, Run
-from ppl_vae.core.table import sum_to_plate, total
+from ppl_vae.core.table import counts_for_rows, row_sum, sum_to_plate, total
 
 JOINT: tuple[Kind, ...] = ("latent", "observed", "factor")
 PRIOR: tuple[Kind, ...] = ("latent",)
-
-
-def _counts(site: Site, plate: frozenset[str]) -> bool:
-    return site.plate(plate) is not None and not site.training_only
-
-
-def row_sum(xp: Array, sites: Iterable[Site], plate: frozenset[str]) -> Array:
-    counted = (site for site in sites if _counts(site, plate))
-    return total(sum_to_plate(xp, site, site.log_density[None], plate)[0] for site in counted)
 
 
 def model_density(
@@ -37,7 +27,9 @@ def model_density(
         return row_sum(xp, trace.of_kind(*kinds).values(), plate), trace
 
     def densities(run: Run) -> Arrays:
-        sites = [site for site in run.model.of_kind(*kinds).values() if _counts(site, plate)]
+        sites = [
+            site for site in run.model.of_kind(*kinds).values() if counts_for_rows(site, plate)
+        ]
         return {site.name: normalized(xp, site, programs.marked) for site in sites}
 
     grid = run_states(replace(programs, guide=lambda *_: None), batch, values, densities)

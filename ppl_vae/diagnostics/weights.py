@@ -12,11 +12,11 @@ from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.layout import Layout
 from ppl_vae.core.programs import Programs
 from ppl_vae.core.runtime import derive_seed
+from ppl_vae.core.sampling import chunk_room
 from ppl_vae.core.table import tabulate
 from ppl_vae.errors import ProgramError
 from ppl_vae.vae import VAE
 
-VALUES_A_BLOCK = {"cpu": 2**20, "gpu": 2**25}
 MOST_ROWS_A_BLOCK = 2**16
 MOST_HELD_VALUES = 2**27
 CALLS_WORTH_A_TRACE = 40
@@ -99,8 +99,7 @@ def blocks(
     It holds the ELBO's terms and the log importance weights, which differ if sites are enumerated,
     and then the KL term of each of `kl_sites`.
     """
-    on_cpu = data.runtime.ppl.describe(data.runtime.store.device) == "cpu"
-    room = VALUES_A_BLOCK["cpu" if on_cpu else "gpu"] // data.layout.values_per_example
+    room = chunk_room(data) // data.layout.values_per_example
     room = min(max(room, 1), MOST_ROWS_A_BLOCK)
     # The encoder runs once a block, so many draws of few rows cost the least.
     size = min(max(min(8, room), room // draws), 2 ** (len(data) - 1).bit_length())
