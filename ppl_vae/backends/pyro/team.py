@@ -2,6 +2,7 @@
 
 import atexit
 import os
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,15 @@ import torch.distributed as distributed
 
 from ppl_vae.backends.protocol import Arrays
 from ppl_vae.backends.team import Team
+
+# A gloo thread that frees a message's tensors needs the GIL, and aborts the process if Python is
+# exiting by then. Holding the latest messages leaves that to this thread.
+_latest: deque[Any] = deque(maxlen=4)
+
+
+def _finish(message: Any) -> None:
+    message.wait()
+    _latest.append(message)
 
 
 def join(store: Any, device: str | None, processes: bool) -> Team:
@@ -48,12 +58,12 @@ class Processes(Team):
     def gather_bytes(self, content: np.ndarray) -> np.ndarray:
         ours = torch.tensor(content, device=self.device)
         parts = [torch.empty_like(ours) for _ in range(self.size)]
-        distributed.all_gather(parts, ours)
+        _finish(distributed.all_gather(parts, ours, async_op=True))
         return torch.stack(parts).numpy(force=True)
 
     def broadcast_bytes(self, content: np.ndarray) -> np.ndarray:
         tensor = torch.tensor(content, device=self.device)
-        distributed.broadcast(tensor, 0)
+        _finish(distributed.broadcast(tensor, 0, async_op=True))
         return tensor.numpy(force=True)
 
 
@@ -62,7 +72,7 @@ def _reduced(arrays: Arrays, operation: Any, factor: float) -> Arrays:
     if not arrays:
         return arrays
     flat = torch.cat([x.reshape(-1) for x in arrays.values()]).mul_(factor)
-    distributed.all_reduce(flat, operation)
+    _finish(distributed.all_reduce(flat, operation, async_op=True))
     parts = flat.split([x.numel() for x in arrays.values()])
     return {
         name: torch.empty_like(x).copy_(part.view(x.shape))
