@@ -13,7 +13,7 @@ from support import assert_close, bits
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import ppl_vae as pv
-from ppl_vae.backends.pyro import bernoulli, engine, graph
+from ppl_vae.backends.pyro import bernoulli, engine, graph, onednn
 
 Y = np.random.default_rng(0).normal(2, 1, 40).astype(np.float32)
 
@@ -145,7 +145,7 @@ def test_onednn_products_equal_the_plain_ones():
         )
 
     inputs = [torch.randn(shape) for shape in ((200, 150), (150, 150), (150,))]
-    tuned = graph.with_onednn(make_fx(fn)(*inputs))
+    tuned = onednn.with_onednn(make_fx(fn)(*inputs))
     for ours, plain in zip(tuned(*inputs), fn(*inputs), strict=True):
         torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-3)
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
@@ -156,7 +156,7 @@ def test_literals_are_converted_once_outside_the_graph():
     def fn(x):
         return x + torch.as_tensor(np.arange(3)).to(torch.float64).to(torch.float32)
 
-    folded = graph.merge_repeats(graph.fold_copies(make_fx(fn)(torch.ones(3))))
+    folded = graph.fold_constants(make_fx(fn)(torch.ones(3)))
     assert "aten._to_copy" not in folded.code
     assert folded(torch.ones(3)).tolist() == [1, 2, 3]
 

@@ -38,8 +38,10 @@ class Warp(Protocol):
 
 
 class Calculus(Protocol):
-    def staged(self, fn: Callable[..., T], programs: Any, device: Any) -> Callable[..., T]:
-        """A pure function of arrays, made cheap to call many times."""
+    def staged(
+        self, fn: Callable[..., T], programs: Any, device: Any, calls: int = 0
+    ) -> Callable[..., T]:
+        """A pure function of arrays, made cheap to call many times: at least `calls`, if known."""
 
     def repeat(self, times: Any, body: Callable[[Any, T], T], state: T) -> T:
         """`state = body(i, state)` for each i below `times`, which is a number from the host."""

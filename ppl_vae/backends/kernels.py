@@ -11,6 +11,9 @@ class Kernels(Protocol):
     def linear(self, x: Array, weight: Array, bias: Array) -> Array:
         """x @ weight + bias"""
 
+    def exact_linear(self, x: Array, weight: Array, bias: Array) -> Array:
+        """The same, and never in bfloat16."""
+
     def conv(self, x: Array, weight: Array, bias: Array, stride: int) -> Array:
         """A convolution padded by half its size; `weight` is (out, height, width, in)."""
 
@@ -39,3 +42,11 @@ class Kernels(Protocol):
         """Over the last axis."""
 
     def activation(self, name: str, x: Array) -> Array: ...
+
+    # Over all weights or gradients at once, in few launches.
+    def total_norm(self, arrays: list[Array]) -> Array: ...
+
+    def scaled(self, arrays: list[Array], factor: Array) -> list[Array]: ...
+
+    def moved(self, starts: list[Array], ends: list[Array], share: Array) -> list[Array]:
+        """start + share (end - start)"""

@@ -182,6 +182,15 @@ Step = Callable[[State, Batch, Array, Array], tuple[State, Arrays]]
 """(state, batch, row_mask, rates) -> (state, metrics)"""
 
 
+class Effort(NamedTuple):
+    """How much to spend on compiling a step. `fast` and `fuse` are `fit`'s."""
+
+    fast: bool
+    fuse: bool | None
+    calls: int
+    """How often the whole run takes a gradient."""
+
+
 class Engine(Protocol):
     """Runs many steps as fast as the back end can, on data that stays on the device."""
 
@@ -293,6 +302,9 @@ class Backend(Protocol):
     def vectorize(self, fn: Callable[[Any], Any], inputs: Any, count: int, noise: str) -> Any:
         """Map `fn` over the first axis of `inputs`, with "different" or the "same" noise."""
 
+    def in_bf16(self) -> AbstractContextManager[Any]:
+        """In the block, network layers multiply in bfloat16, and hand back float32."""
+
     def loop(self, times: int, body: Callable[[Array, Any], Any], state: Any) -> Any:
         """`state = body(i, state)` for each i below `times`; `body` holds no program statement."""
 
@@ -332,7 +344,7 @@ class Backend(Protocol):
         make_step: Callable[[Gradient], Step],
         state: State,
         programs: tuple[Program, ...],
-        fast: bool,
+        effort: Effort,
         team: Team,
         rows: int,
     ) -> Engine:

@@ -21,6 +21,7 @@ OPAQUE = ("ppl_vae.core", "ppl_vae.backends", "logging", "pandas", "_pytest", "f
 SCALARS = (bool, int, float, str, type(None), np.generic)
 MOST_OBJECTS = 200_000
 MOST_ITEMS = 1_000
+SAMPLED_ITEMS = 64
 
 
 def _from_library(module: str | None) -> bool:
@@ -102,6 +103,9 @@ def python_state(programs: Iterable[Any], arrays: bool) -> list[tuple[str, objec
             state.append((path, repr(thing.bit_generator.state)))
         elif isinstance(thing, np.ndarray) and thing.size <= MOST_ITEMS:
             state.append((path, thing.tobytes()))
+        elif arrays and isinstance(thing, np.ndarray):
+            sample = thing.flat[:: thing.size // SAMPLED_ITEMS + 1]
+            state.append((path, (id(thing), sample.tobytes())))
         elif arrays and _is_array(thing):
             state.append((path, id(thing)))
     return state

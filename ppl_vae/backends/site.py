@@ -44,6 +44,7 @@ class Site:
     infer: Mapping[str, Any] = field(default_factory=dict)
     reparameterized: bool = False
     unit_log_density: Array = None
+    """None for an observation whose units were summed without being stored."""
     log_density: Array = None
     """Masked and unscaled, with an axis for each plate."""
 
@@ -198,6 +199,24 @@ def scored(
     if tuple(unit.shape) != shape:
         unit = unit + xp.zeros(shape, dtype=unit.dtype)
     return replace(site, unit_log_density=unit, log_density=sum_last(xp, unit, site.unit_dims))
+
+
+def summed_bernoulli(
+    site: Site, value: Array, logits: Array, row_sums: Callable[[Array, Array, int], Array]
+) -> Site | None:
+    """Score an unmasked observation of bits, which is the largest elementwise cost of most steps.
+
+    ln P = sum (x l - max(l, 0)) + sum ln sigmoid(|l|). Logarithms are slow and each sigmoid is at
+    least a half, so `row_sums(logits, x, group)` multiplies groups of them first.
+    """
+    whole = tuple(logits.shape) == tuple(np.shape(value)) == site.shape
+    if site.kind != "observed" or site.mask is not None or not (whole and site.unit_dims):
+        return None
+    size = math.prod(site.shape[-site.unit_dims :])
+    rows = (*site.shape[: -site.unit_dims], size)
+    group = max(count for count in range(1, 9) if size % count == 0)
+    log_density = row_sums(logits.reshape(rows), value.reshape(rows), group)
+    return replace(site, value=value, unit_log_density=None, log_density=log_density)
 
 
 def failing_site(error: BaseException) -> tuple[str, Any] | None:

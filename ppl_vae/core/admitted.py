@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 CHECKED_ROWS = 64
 VALUES_A_CHECK = 2**23
+GRADES_OF_CALLS = (1, 40, 4000)
 TRAINING_ROLES = ("training", "unabridged")
 
 
@@ -69,13 +70,13 @@ class Admitted:
             yield rows, self.runtime.place(tuple(x[padding] for x in self.batch(rows, rng)))
 
     def compiled(
-        self, fn: Callable[..., Any], *settings: Hashable, often: bool = False
+        self, fn: Callable[..., Any], *settings: Hashable, calls: int = 1
     ) -> Callable[..., Any]:
         """`fn(programs, *settings, *arrays)` as `call(seed, *arrays)`.
 
         It runs in training mode for `TRAINING_ROLES` alone. It is compiled once for each
         `fn` and `settings`. `call` returns NumPy arrays, and takes `at=(weights, buffers)` in
-        place of the stored ones. What will be called `often` is worth tracing on torch too.
+        place of the stored ones. Many `calls` are worth a trace on torch, and very many a compiler.
         """
         runtime, role, plate, marked = (
             self.runtime,
@@ -85,16 +86,19 @@ class Admitted:
         )
         ppl, store, training = runtime.ppl, runtime.store, role in TRAINING_ROLES
 
+        # In a few grades, so that data of another length compiles nothing new.
+        grade = max(least for least in GRADES_OF_CALLS if least <= calls)
+
         def bound(weights: Arrays, buffers: Arrays, *arrays: Any) -> Any:
             programs = runtime.programs(role, weights, buffers, training, plate, marked)
             return fn(programs, *settings, *arrays)
 
         def build() -> Callable[..., Any]:
             stage = get_calculus(ppl.name).staged
-            staged = stage(bound, runtime.sources, store.device) if often else bound
+            staged = stage(bound, runtime.sources, store.device, grade) if grade > 1 else bound
             return ppl.compile(staged, store.device)
 
-        run = runtime.cached((fn, role, settings, often, signature_of(self.columns)), build)
+        run = runtime.cached((fn, role, settings, grade, signature_of(self.columns)), build)
 
         def call(seed: int, *arrays: Any, at: tuple[Arrays, Arrays] | None = None) -> Any:
             return ppl.to_numpy(run(seed, *(at or (store.weights, store.buffers)), *arrays))

@@ -12,6 +12,8 @@ from ppl_vae.backends import Array, Arrays, Backend, Batch
 from ppl_vae.backends.protocol import Intervention, Program, Store
 from ppl_vae.backends.site import Trace
 
+PRECISIONS = ("float32", "bf16")
+
 
 class Run(NamedTuple):
     """The guide's trace, and the model's at the guide's latents."""
@@ -85,6 +87,20 @@ class Programs:
     def draw_subsamples(self, batch: Batch) -> Arrays:
         run = self.run(batch, score=False)
         return run.guide.subsamples | run.model.subsamples
+
+    def at_precision(self, precision: str) -> Programs:
+        """Sites are scored once a program has returned, and so always at full precision."""
+
+        def lowered(program: Program) -> Program:
+            def run(*batch: Array) -> Any:
+                with self.ppl.in_bf16():
+                    return program(*batch)
+
+            return run
+
+        if precision == "float32":
+            return self
+        return replace(self, model=lowered(self.model), guide=lowered(self.guide))
 
     def jostled(self) -> Programs:
         """At weights moved off any zero start, which would hide what depends on what."""

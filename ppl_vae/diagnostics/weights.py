@@ -19,7 +19,6 @@ from ppl_vae.vae import VAE
 
 MOST_ROWS_A_BLOCK = 2**16
 MOST_HELD_VALUES = 2**27
-CALLS_WORTH_A_TRACE = 40
 SECONDS_BEFORE_A_BAR = 2
 
 
@@ -106,7 +105,7 @@ def blocks(
     rounds = math.ceil(draws / max(1, room // size))
     particles = math.ceil(draws / rounds)
     calls = math.ceil(len(data) / size) * math.ceil(draws / particles)
-    call = data.compiled(_log_weights, particles, often=calls >= CALLS_WORTH_A_TRACE and size > 1)
+    call = data.compiled(_log_weights, particles, calls=calls if size > 1 else 1)
     with tqdm(
         total=len(data), desc="scoring", unit="example", delay=SECONDS_BEFORE_A_BAR,
         disable=not progress, leave=False,

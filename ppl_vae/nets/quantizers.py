@@ -41,7 +41,9 @@ class Quantizer(Layer, ABC):
         xp = self.ppl.xp
         middle = self.ppl.stop_gradient(xp.mean(self.vectors, axis=0))  # so that little cancels
         vectors = self.vectors - middle
-        return self.ppl.nn.linear(h - middle, 2 * vectors.T, -xp.sum(vectors * vectors, axis=1))
+        return self.ppl.nn.exact_linear(
+            h - middle, 2 * vectors.T, -xp.sum(vectors * vectors, axis=1)
+        )
 
     def nearest(self, h: Array) -> Array:
         return self.ppl.xp.argmax(self.closeness(h), axis=-1)

@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ppl_vae.backends.protocol import Effort
 from ppl_vae.backends.team import Team
 from ppl_vae.core import sampling
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.data import source_of
 from ppl_vae.data.frames import Names
-from ppl_vae.errors import DataError, ProgramError
+from ppl_vae.errors import DataError, ProgramError, require_choice
 from ppl_vae.objectives import Objective
 from ppl_vae.objectives.stock import as_objective
 from ppl_vae.training.batches import BATCH_SIZE, divide
@@ -49,7 +50,9 @@ def fit(
     device: str | None = None,
     distributed: bool = True,
     seed: int | None = None,
+    precision: str = "float32",
     fast: bool = True,
+    fuse: bool | None = None,
     progress: bool = True,
 ) -> History:
     """Train a VAE in place, from its present weights or from where its checkpoint left off.
@@ -77,14 +80,18 @@ def fit(
         device: "cpu" or "cuda"; by default the GPU, if there is one. "all" takes each of jax's.
         distributed: train together with the other processes of torchrun or jax.distributed.
         seed: by default it follows from the VAE's seed and the steps that it has taken.
+        precision: "bf16" runs the networks' products in bfloat16. Weights, draws, densities and
+            all scores stay as they are.
         fast: False runs the programs in Python on each step, for debugging.
+        fuse: on Pyro, whether inductor compiles the step; by default, in a long run on a GPU.
     """
     if not isinstance(vae, VAE):
         raise TypeError("fit takes a VAE. Wrap your programs: pv.VAE(model, guide, backend=...).")
     options = Options(
         epochs, steps, batch_size, accumulate, lr, schedule, optimizer, average, clip, patience,
-        vae.runtime.seed if seed is None else seed,
+        vae.runtime.seed if seed is None else seed, precision,
     )  # fmt: skip
+    require_choice("fuse", fuse, [None, True, False])
     callbacks = [callbacks] if callable(callbacks) else list(callbacks)
     if not all(map(callable, callbacks)):
         raise TypeError("Each callback must be a function of one argument, the run's progress.")
@@ -111,7 +118,8 @@ def fit(
     if state is None:
         state = start_state(vae, train, rule, recipe, team, simulated=data is None)
     runtime.column_names, runtime.rank = names, team.rank
-    loop = Loop(vae.ppl, make_engine(train, rule, recipe, state, team, fast), rule)
+    effort = Effort(fast, fuse, recipe.steps * batches.accumulate)
+    loop = Loop(vae.ppl, make_engine(train, rule, recipe, state, team, effort), rule)
     scores = Validation(held_out, recipe, team)
     return Run(vae, train, recipe, loop, team, scores, keeper, callbacks).finish(progress)
 

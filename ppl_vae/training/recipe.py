@@ -10,8 +10,9 @@ from typing import Any
 from ppl_vae.backends.reachable import switched
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.ownership import SIDES
+from ppl_vae.core.programs import PRECISIONS
 from ppl_vae.core.runtime import derive_seed
-from ppl_vae.errors import ProgramError, require_count
+from ppl_vae.errors import ProgramError, require_choice, require_count
 from ppl_vae.objectives import ELBO, Objective
 from ppl_vae.training.batches import Batches
 from ppl_vae.training.plans import DEFAULT_RATE, Rates, read_schedule
@@ -36,8 +37,10 @@ class Options:
     clip: float | None
     patience: int | None
     seed: int
+    precision: str
 
     def __post_init__(self) -> None:
+        require_choice("precision", self.precision, PRECISIONS)
         if (self.epochs is None) == (self.steps is None):
             raise ValueError("Give the length of the run as either epochs= or steps=.")
         for name in ("epochs", "steps", "batch_size", "accumulate", "patience", "seed"):
@@ -74,6 +77,7 @@ class Recipe:
     average: float | None
     clip: float | None
     patience: int | None
+    precision: str
     facts: dict[str, Any]
     """What a resumed run must have in common with the one that was saved, as JSON."""
 
@@ -118,7 +122,7 @@ def make_recipe(
     seed = derive_seed(options.seed, first_step)
     return Recipe(
         prepared, batches, steps, first_step, seed, groups, vae.frozen, rates, average, clip,
-        options.patience, facts,
+        options.patience, options.precision, facts,
     )  # fmt: skip
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ppl_vae.backends.protocol import Engine, Gradient, Optimizer, State, Step
+from ppl_vae.backends.protocol import Effort, Engine, Gradient, Optimizer, State, Step
 from ppl_vae.backends.team import Team
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.data import Extremes, source_of, spread, take
@@ -51,13 +51,13 @@ def fresh_state(vae: VAE, rule: Optimizer, recipe: Recipe) -> State:
 
 
 def make_engine(
-    data: Admitted, rule: Optimizer, recipe: Recipe, state: State, team: Team, fast: bool
+    data: Admitted, rule: Optimizer, recipe: Recipe, state: State, team: Team, effort: Effort
 ) -> Engine:
     ppl, batches = data.runtime.ppl, recipe.batches
 
     def step_from(gradient: Gradient) -> Step:
         whole = pooled(ppl, accumulated(ppl, gradient, batches.accumulate), team)
-        return make_step(whole, rule, recipe)
+        return make_step(ppl, whole, rule, recipe)
 
     loss = make_loss(data, recipe, team.replicas)
-    return ppl.engine(loss, step_from, state, data.runtime.sources, fast, team, batches.part)
+    return ppl.engine(loss, step_from, state, data.runtime.sources, effort, team, batches.part)

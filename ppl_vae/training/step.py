@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from array_api_compat import array_namespace
-
 from ppl_vae.backends import Array, Arrays, Backend, Batch
 from ppl_vae.backends.protocol import Gradient, Loss, Optimizer, State, Step
 from ppl_vae.backends.site import RECORD
@@ -29,7 +27,7 @@ def make_loss(data: Admitted, recipe: Recipe, replicas: int) -> Loss:
         batch = data.intake.prepare(ppl.xp, batch, ppl.uniform, data.runtime.store.float_dtype)
         share = ppl.xp.mean(row_mask)
         context = Context(row_mask, scaling.outside * share, counter)
-        programs = data.programs(weights, buffers, training=True)
+        programs = data.programs(weights, buffers, training=True).at_precision(recipe.precision)
         summed, table = recipe.objective.loss_and_table(programs, batch, context)
         # A short batch keeps the weight of each row, and so has a smaller gradient.
         metrics = {
@@ -104,15 +102,15 @@ def pooled(ppl: Backend, gradient: Gradient, team: Team) -> Gradient:
     return mean if team.replicas > 1 else gradient
 
 
-def _clipped(gradients: Arrays, most: float) -> Arrays:
+def _clipped(ppl: Backend, gradients: Arrays, most: float) -> Arrays:
     """g min(1, most / |g|), over all of the arrays together."""
-    xp = array_namespace(*gradients.values())
-    norm = xp.linalg.vector_norm(xp.stack([xp.linalg.vector_norm(g) for g in gradients.values()]))
-    factor = most / xp.maximum(norm, xp.full_like(norm, most))
-    return {name: factor * g for name, g in gradients.items()}
+    arrays = list(gradients.values())
+    norm = ppl.nn.total_norm(arrays)
+    factor = most / ppl.xp.maximum(norm, ppl.xp.full_like(norm, most))
+    return dict(zip(gradients, ppl.nn.scaled(arrays, factor), strict=True))
 
 
-def make_step(gradient: Gradient, optimizer: Optimizer, recipe: Recipe) -> Step:
+def make_step(ppl: Backend, gradient: Gradient, optimizer: Optimizer, recipe: Recipe) -> Step:
     objective, groups, first_step = recipe.objective, recipe.groups, recipe.first_step
     average, clip = recipe.average, recipe.clip
 
@@ -126,7 +124,7 @@ def make_step(gradient: Gradient, optimizer: Optimizer, recipe: Recipe) -> Step:
             own = {name: weights[name] for name in names}
             own, optimizers[group] = optimizer.update(
                 own,
-                _clipped({name: gradients[name] for name in names}, clip) if clip else gradients,
+                _clipped(ppl, {n: gradients[n] for n in names}, clip) if clip else gradients,
                 state.optimizer[group],
                 rates[index],
                 objective.active(group, state.counter),
@@ -136,9 +134,8 @@ def make_step(gradient: Gradient, optimizer: Optimizer, recipe: Recipe) -> Step:
         if average:
             # The mean of this run's weights with exponential weights that sum to 1.
             share = (1 - average) / (1 - average ** (counter - first_step))
-            for name, old in state.averages.items():
-                new = old + share * (weights[name] - old)
-                averages[name] = array_namespace(new).astype(new, old.dtype)
+            pair = list(state.averages.values()), [weights[name] for name in state.averages]
+            averages = dict(zip(state.averages, ppl.nn.moved(*pair, share), strict=True))
         return State(weights, buffers, optimizers, averages, counter, state.seed), metrics
 
     return step

@@ -34,6 +34,7 @@ class NumPyroBackend:
     closed_form_kl = staticmethod(sites.closed_form_kl)
     point_estimate = staticmethod(sites.point_estimate)
     vectorize = staticmethod(transforms.vectorize)
+    in_bf16 = staticmethod(kernels.in_bf16)
     lgamma = staticmethod(jax.lax.lgamma)
     scan = staticmethod(transforms.scan)
     join = staticmethod(team.join)

@@ -43,7 +43,9 @@ class NumPyroCalculus:
     flow = staticmethod(Flow)
     repeat = staticmethod(loop)
 
-    def staged(self, fn: Callable[..., Any], programs: Any, device: Any) -> Callable[..., Any]:
+    def staged(
+        self, fn: Callable[..., Any], programs: Any, device: Any, calls: int = 0
+    ) -> Callable[..., Any]:
         return fn  # the function that calls it is compiled whole
 
     def gradient(self, fn: Callable[[Any], tuple[Array, Any]], at: Any) -> tuple[Any, Any]:

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl_vae.backends.numpyro.convolutions import reordered
 from ppl_vae.backends.numpyro.team import AXIS, OWN, SAME, Sharded
-from ppl_vae.backends.numpyro.transforms import seeded, slow_in_a_loop
+from ppl_vae.backends.numpyro.transforms import seeded
 from ppl_vae.backends.protocol import (
     Arrays,
     Batch,
+    Effort,
     Gradient,
     Loss,
     Plan,
@@ -22,7 +24,7 @@ from ppl_vae.backends.protocol import (
 )
 from ppl_vae.backends.team import Team
 
-SECONDS_BETWEEN_TICKS = 0.5
+SECONDS_BETWEEN_TICKS = 2  # each call maps its working memory anew
 # XLA renames its options freely, so these are set only on the release where they were measured.
 CPU_OPTIONS = {
     "xla_cpu_copy_insertion_use_region_analysis": True,  # update weights without copying them
@@ -43,19 +45,19 @@ class NumPyroEngine:
         make_step: Callable[[Gradient], Step],
         state: State,
         programs: tuple[Program, ...],
-        fast: bool,
+        effort: Effort,
         team: Team,
         rows: int,
     ) -> None:
         self.device, self.team = state.counter.device, team if isinstance(team, Sharded) else None
+        self.fast = fast = effort.fast
         if self.team and not fast:
             raise ValueError("Sharded steps are compiled. Debug with fast=False on one device.")
         held = jax.device_put(state._replace(seed=np.uint32(state.seed)), self.device)  # type: ignore[arg-type]
         self.restore(held)
         self.chunk = 256 if self.device.platform == "cpu" else 2048
         self.mode = "compiled" if fast else "eager, because fast=False"
-        self.fast = fast
-        self.step = jax.jit(self.seeded_step(make_step(jax.grad(loss, has_aux=True))))
+        self.step = self.seeded_step(make_step(jax.grad(loss, has_aux=True)))
         tuned = self.device.platform == "cpu" and jax.__version_info__[:2] == (0, 10)
         steps = self.team.on_each(self.steps) if self.team else self.steps
         self.loop = jax.jit(steps, compiler_options=CPU_OPTIONS if tuned else None)
@@ -85,13 +87,13 @@ class NumPyroEngine:
             return Plan(*(array[index] for array in plan))
 
         def body(index: Any, carry: tuple[State, Any]) -> tuple[State, Any]:
-            state, metrics = self.step(carry[0], data, inputs(index))
-            return state, carry[1].at[index].set(jnp.stack(list(metrics.values())))
+            state, metrics = step(carry[0], data, inputs(index))
+            return state, carry[1].at[index].set(jnp.stack([metrics[name] for name in self.names]))
 
-        step = self.step.trace(state, data, inputs(start))
-        self.names = list(step.out_info[1])
+        step, shapes, loops = reordered(self.step, self.device.platform, state, data, inputs(start))
+        step, self.names = step if self.fast else self.step, list(shapes[1])
         carry = (state, jnp.zeros((self.chunk, len(self.names))))
-        if slow_in_a_loop(step.jaxpr.jaxpr, self.device.platform):
+        if not loops:
             self.longest_stride = 1
             return body(start, carry)
         return jax.lax.fori_loop(start, stop, body, carry)

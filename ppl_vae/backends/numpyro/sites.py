@@ -9,8 +9,18 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.primitives import Messenger
 
+from ppl_vae.backends.numpyro import bernoulli
 from ppl_vae.backends.protocol import Arrays, Intervention
-from ppl_vae.backends.site import Kind, Plate, Site, base_of, require_shape, scored, unwrap
+from ppl_vae.backends.site import (
+    Kind,
+    Plate,
+    Site,
+    base_of,
+    require_shape,
+    scored,
+    summed_bernoulli,
+    unwrap,
+)
 
 WRAPPERS = (dist.Independent, dist.MaskedDistribution, dist.ExpandedDistribution)
 CATEGORICAL = (dist.CategoricalLogits, dist.CategoricalProbs)
@@ -73,20 +83,12 @@ def read_trace(trace: dict[str, Any], score: bool) -> tuple[dict[str, Site], Arr
     return sites, subsamples
 
 
-@jax.custom_jvp
-def _bernoulli_log_prob(logits: Array, x: Array) -> Array:
-    """The largest elementwise cost of most steps. XLA's log1p and NumPyro's derivative are slow."""
-    return x * logits - jnp.maximum(logits, 0) - jnp.log(1 + jnp.exp(-jnp.abs(logits)))
-
-
-_bernoulli_log_prob.defjvps(
-    lambda tangent, _, logits, x: tangent * (x - jax.nn.sigmoid(logits)),
-    lambda tangent, out, logits, x: jnp.broadcast_to(tangent * logits, out.shape),
-)
-
-
 def rescore(site: Site, value: Array, intermediates: Any = None) -> Site:
     base = site.base
+    if type(base) is dist.BernoulliLogits and (
+        summed := summed_bernoulli(site, value, jnp.asarray(base.logits), bernoulli.row_sums)
+    ):
+        return summed
 
     def log_prob(x: Array) -> Array:
         if isinstance(base, CATEGORICAL):
@@ -94,7 +96,7 @@ def rescore(site: Site, value: Array, intermediates: Any = None) -> Site:
         elif x.dtype == bool or jnp.issubdtype(x.dtype, jnp.unsignedinteger):
             x = x.astype(float)
         if type(base) is dist.BernoulliLogits:
-            return _bernoulli_log_prob(jnp.asarray(base.logits, float), x.astype(float))
+            return bernoulli.log_prob(jnp.asarray(base.logits, float), x.astype(float))
         return base.log_prob(x, intermediates) if intermediates else base.log_prob(x)
 
     def feasible(x: Array) -> Array:

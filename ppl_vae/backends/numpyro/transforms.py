@@ -10,6 +10,7 @@ import numpyro
 from jax.extend.core import jaxprs_in_params, set_current_trace, take_current_trace
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from ppl_vae.backends.numpyro.convolutions import slow_in_a_loop
 from ppl_vae.backends.protocol import Arrays, Usage
 
 with jax.ensure_compile_time_eval(), take_current_trace() as _EAGER:
@@ -91,11 +92,6 @@ def scan(body: Callable[[Any, Any], Any], carry: Any, inputs: Any) -> Any:
     unroll = slow_in_a_loop(traced.jaxpr.jaxpr, jax.default_backend())
     carry, outputs = jax.lax.scan(seeded_body, carry, keyed, unroll=unroll)
     return carry, jax.tree.map(lambda x: x.mean(0), outputs)
-
-
-def slow_in_a_loop(jaxpr: Any, platform: str) -> bool:
-    """Inside a loop, XLA's CPU convolutions lose their fast kernels, and take 60 times as long."""
-    return platform == "cpu" and contains(jaxpr, "conv_general_dilated")
 
 
 def contains(jaxpr: Any, *primitives: str) -> bool:

@@ -15,8 +15,8 @@ class LogProb(torch.autograd.Function):
         return softplus(logits).neg_().addcmul_(x, logits)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs)
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:2])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -26,8 +26,32 @@ class LogProb(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, axes: tuple[int | None, ...], *inputs: Tensor) -> tuple[Tensor, int]:
-        pairs = zip(inputs, axes, strict=True)
-        return log_prob(*(x[None] if axis is None else x.movedim(axis, 0) for x, axis in pairs)), 0
+        return log_prob(*_mapped_first(inputs, axes)), 0
+
+
+class RowSums(LogProb):
+    """The sum of that over the last axis; see `site.summed_bernoulli`."""
+
+    @staticmethod
+    def forward(logits: Tensor, x: Tensor, group: int) -> Tensor:  # type: ignore[override]
+        work = logits.clamp_min(0).addcmul_(x, logits, value=-1)
+        far = work.sum(-1)
+        near = work.copy_(logits).abs_().sigmoid_().unflatten(-1, (group, -1))
+        return near.prod(-2).log_().sum(-1) - far
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return *LogProb.backward(ctx, gradient[..., None]), None
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[int | None, ...], *inputs: Any) -> tuple[Tensor, int]:
+        logits, x = _mapped_first(inputs[:2], axes[:2])
+        return row_sums(logits, x, inputs[2]), 0
+
+
+def _mapped_first(inputs: tuple[Tensor, ...], axes: tuple[int | None, ...]) -> list[Tensor]:
+    pairs = zip(inputs, axes, strict=True)
+    return [x[None] if axis is None else x.movedim(axis, 0) for x, axis in pairs]
 
 
 def _compact(x: Tensor) -> Tensor:
@@ -37,3 +61,7 @@ def _compact(x: Tensor) -> Tensor:
 
 def log_prob(logits: Tensor, x: Tensor) -> Tensor:
     return LogProb.apply(*torch.broadcast_tensors(logits, x.to(logits.dtype)))
+
+
+def row_sums(logits: Tensor, x: Tensor, group: int) -> Tensor:
+    return RowSums.apply(*torch.broadcast_tensors(logits, x.to(logits.dtype)), group)

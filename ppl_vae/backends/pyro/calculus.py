@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 from ppl_vae.backends.calculus import Calculus, Classes, Move, Warp, innermost, rebuilt
 from ppl_vae.backends.pyro.sites import WRAPPERS, OutOfPlaceNoise
 from ppl_vae.backends.pyro.traced import Traced
+from ppl_vae.backends.pyro.transforms import forked
 from ppl_vae.backends.site import Site, base_of, unwrap
 
 stock = torch.distributions
@@ -22,8 +23,10 @@ stock = torch.distributions
 class _Staged:
     """Traces a function once for each set of shapes, which takes Pyro's handlers out of it."""
 
-    def __init__(self, fn: Callable[..., Any], programs: Any, device: torch.device) -> None:
-        self.fn, self.programs, self.device = fn, programs, device
+    def __init__(
+        self, fn: Callable[..., Any], programs: Any, device: torch.device, calls: int = 0
+    ) -> None:
+        self.fn, self.programs, self.device, self.calls = fn, programs, device, calls
         self.traces: dict[Any, Traced] = {}
 
     def __call__(self, *inputs: Any) -> Any:
@@ -34,9 +37,10 @@ class _Staged:
             apart = [x.roll(1, 0) if x.ndim and x.is_contiguous() else x.clone() for x in leaves]
             traced = Traced(self.fn, self.programs, self.device)
             # The first call must leave the same noise to what follows as later calls do.
-            with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            with forked(self.device):
                 traced.trace(*tree_unflatten(apart, structure))
-                traced.confirm(*inputs)
+            if traced.confirm(*inputs) and traced.repays_fusing(self.calls):
+                traced.fuse(*inputs)
             self.traces[key] = traced
         return self.traces[key](*inputs)
 

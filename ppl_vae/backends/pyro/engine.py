@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from ppl_vae.backends.protocol import (
     Arrays,
     Batch,
+    Effort,
     Gradient,
     Loss,
     Plan,
@@ -20,8 +21,10 @@ from ppl_vae.backends.protocol import (
     Step,
 )
 from ppl_vae.backends.pyro.optimizers import Native
+from ppl_vae.backends.pyro.replay import Replayed
 from ppl_vae.backends.pyro.traced import Traced, first_difference
 from ppl_vae.backends.pyro.transforms import isolated, reseed
+from ppl_vae.backends.reachable import python_state
 from ppl_vae.backends.team import Team
 from ppl_vae.errors import EagerWarning
 
@@ -52,7 +55,7 @@ class PyroEngine:
         make_step: Callable[[Gradient], Step],
         state: State,
         programs: tuple[Program, ...],
-        fast: bool,
+        effort: Effort,
         team: Team,
         rows: int,
     ) -> None:
@@ -64,15 +67,18 @@ class PyroEngine:
         self.gradient = Traced(_gradient_of(loss), programs, self.device)
         self.gradient.why_eager = "fast=False"
         self.step = make_step(self.gradient)
-        self.to_trace = fast
+        self.to_trace, self.effort = effort.fast, effort
         self.cuda_graph: Any = None
         self.names: list[str] = []
+        self.unchecked = 0
+        self.seen: list[tuple[str, object]] | None = None
 
     @property
     def mode(self) -> str:
         if self.gradient.graph is None:
             return f"eager, because {self.gradient.why_eager}"
-        return "CUDA graph" if self.cuda_graph else "traced"
+        how = "CUDA graph" if self.cuda_graph else "traced"
+        return f"{how}, fused" if self.gradient.fused else how
 
     def load(self, data: Batch) -> None:
         if self.cuda_graph:
@@ -87,13 +93,23 @@ class PyroEngine:
             if self.to_trace:
                 self.to_trace = False
                 self.prepare(*steps[0])
-            saved = self.snapshot() if self.gradient.graph or self.team.size > 1 else None
+            check = self.team.any(self.check_is_due(len(steps)))
+            saved = self.snapshot() if check else None
             metrics = self.take(steps, tick)
-            if self.team.any(not self.with_inputs(self.gradient.confirm, *steps[-1])):
+            if check and self.team.any(not self.with_inputs(self.gradient.confirm, *steps[-1])):
                 self.cuda_graph = None
                 self.restore(saved)
                 metrics = self.take(steps, tick)
         return dict(zip(self.names, metrics.numpy(force=True).T, strict=True))
+
+    def check_is_due(self, steps: int) -> bool:
+        """A check costs several steps, so short stretches share one while Python stands still."""
+        seen = python_state(self.gradient.programs, arrays=True)
+        self.unchecked += steps
+        if self.gradient.graph is None or (self.unchecked < self.chunk and seen == self.seen):
+            return False
+        self.unchecked, self.seen = 0, seen
+        return True
 
     def take(self, steps: list[tuple[Tensor, ...]], tick: Callable[[int], object]) -> Tensor:
         seed, metrics = self.seed + int(self.state.counter), []
@@ -112,8 +128,8 @@ class PyroEngine:
             (self.state.buffers, state.buffers),
             (self.state.averages, state.averages),
         ):
-            for name in ours:
-                ours[name].copy_(new[name])
+            if ours:
+                torch._foreach_copy_(list(ours.values()), [new[name] for name in ours])
         self.state.counter.copy_(state.counter)
         self.names = self.names or list(metrics)
         return torch.stack([metrics[name] for name in self.names])
@@ -126,6 +142,9 @@ class PyroEngine:
         # Trace and check on different rows, so that data frozen into the trace shows.
         self.with_inputs(self.gradient.trace, (rows + 1) % len(self.data[0]), row_mask, rates)
         self.with_inputs(self.gradient.confirm, rows, row_mask, rates)
+        fuse, calls = self.effort.fuse, self.effort.calls
+        if fuse or (fuse is None and self.gradient.repays_fusing(calls)):
+            self.with_inputs(self.gradient.fuse, rows, row_mask, rates)
         alone_on_gpu = self.device.type == "cuda" and self.team.size == 1
         if self.gradient.graph and alone_on_gpu and not self.native_optimizers():
             saved, inputs = self.snapshot(), (rows, row_mask, rates)
@@ -136,7 +155,7 @@ class PyroEngine:
                 return step(*inputs)
 
             try:
-                self.capture(*inputs)
+                self.cuda_graph = Replayed(self.advance, [x.clone() for x in inputs])
                 differ = first_difference([metrics_of(self.replay)], [metrics_of(self.advance)])
                 fault = differ and "its replay gives another loss"
             except RuntimeError as error:  # some kernels read the host
@@ -146,24 +165,8 @@ class PyroEngine:
                 self.cuda_graph = None
                 warnings.warn(f"Running without a CUDA graph: {fault}.", EagerWarning, stacklevel=2)
 
-    def capture(self, *inputs: Tensor) -> None:
-        self.inputs = [x.clone() for x in inputs]
-        with torch.cuda.device(self.device):
-            stream = torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):  # libraries must set themselves up before a capture
-                for _ in range(3):
-                    self.advance(*self.inputs)
-            torch.cuda.current_stream().wait_stream(stream)
-            self.cuda_graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self.cuda_graph):
-                self.output = self.advance(*self.inputs)
-
     def replay(self, *inputs: Tensor) -> Tensor:
-        for held, new in zip(self.inputs, inputs, strict=True):
-            held.copy_(new)
-        self.cuda_graph.replay()
-        return self.output.clone()
+        return self.cuda_graph(*inputs).clone()
 
     def native_optimizers(self) -> list[Native]:
         return [part for part in tree_leaves(self.state) if isinstance(part, Native)]

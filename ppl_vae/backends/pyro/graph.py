@@ -1,27 +1,32 @@
-"""Rewrites of a traced graph that leave its results unchanged.
+"""Rewrites of a traced graph that leave its results unchanged, to the bit.
 
 The graph holds the backward pass too, and runs on detached inputs.
 """
 
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
 
 aten = torch.ops.aten
 # Each call of these makes memory that a kernel may write to without declaring it.
 FRESH = {aten.clone, aten.empty, aten.empty_like, aten.new_empty, aten.native_batch_norm}
-VIEWS = (aten.view.default, aten._unsafe_view.default)
-SMALLEST_ONEDNN_PRODUCT = 2**21
+NEUTRAL = {aten.mul: 1, aten.div: 1, aten.pow: 1}
+SHAPED_LIKE = {aten.ones_like, aten.zeros_like, aten.full_like, aten.new_ones, aten.new_zeros}
+MOST_FOLDED_VALUES = 2**16
+
+
+def _family(node: Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
 
 
 def _is_random(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
-def _must_stay(node: Node) -> bool:
+def must_stay(node: Node) -> bool:
     return node.is_impure() or _is_random(node)
 
 
@@ -37,110 +42,107 @@ def _may_alias_input(node: Node) -> bool:
     return any(result.alias_info for result in schema.returns)
 
 
-def merge_repeats(module: GraphModule) -> GraphModule:
-    """Compute equal pure nodes once, as when a model and a guide share a network."""
-    graph = module.graph
-    memory: dict[Node, Node] = {}
+def is_view(node: Node) -> bool:
+    return node.target is aten._unsafe_view.default or getattr(node.target, "is_view", False)
+
+
+def _sharing_memory(graph: Graph, some: list[Node]) -> set[Node]:
+    owner: dict[Node, Node] = {}
     for node in graph.nodes:
         aliases = _may_alias_input(node) and node.all_input_nodes
-        memory[node] = memory[node.all_input_nodes[0]] if aliases else node
-    changing = {memory[target] for node in graph.nodes for target in _written(node)}
+        owner[node] = owner[node.all_input_nodes[0]] if aliases else node
+    owners = {owner[node] for node in some}
+    return {node for node in graph.nodes if owner[node] in owners}
+
+
+def _changing(graph: Graph) -> set[Node]:
+    return _sharing_memory(graph, [target for node in graph.nodes for target in _written(node)])
+
+
+def _layout(node: Node) -> Any:
+    x = node.meta.get("val")
+    dense = isinstance(x, Tensor) and x.layout is torch.strided
+    return (x.shape, x.stride(), x.storage_offset(), x.dtype, x.is_conj()) if dense else node
+
+
+def _unchanged(node: Node) -> Node:
+    """The earliest node that this one equals, as `x.T.T` and `x * 1` equal `x`."""
+    if node.target is aten.detach.default:
+        return node.all_input_nodes[0]
+    neutral = _family(node) in NEUTRAL and node.args[1:] == (NEUTRAL[_family(node)],)
+    if neutral and not node.kwargs and _layout(node) == _layout(node.all_input_nodes[0]):
+        return node.all_input_nodes[0]
+    earliest = source = node
+    while is_view(source):
+        source = source.all_input_nodes[0]
+        if _layout(source) == _layout(node):
+            earliest = source
+    # Where the input repeats its values by a stride of 0, the next one need not.
+    repeats = earliest is not node and source.op == "placeholder" and 0 in _layout(source)[1]
+    return node if repeats else earliest
+
+
+def merge_repeats(module: GraphModule) -> GraphModule:
+    """Compute equal pure nodes once, as when a model and a guide share a network."""
+    graph, changing = module.graph, _changing(module.graph)
     first: dict[Any, Node] = {}
     for node in list(graph.nodes):
-        if node.op != "call_function" or any(
-            memory[part] in changing for part in (node, *node.all_input_nodes)
-        ):
+        if node.op != "call_function" or not changing.isdisjoint((node, *node.all_input_nodes)):
             continue
-        if node.target is aten.detach.default:
-            twin = node.args[0]
-        elif _is_random(node) or getattr(node.target, "overloadpacket", None) in FRESH:
+        if _is_random(node) or _family(node) in FRESH:
             continue
-        else:
-            twin = first.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
+        key = (node.target, repr(node.args), repr(node.kwargs))
+        twin = first.setdefault(key, _unchanged(node))
         if twin is not node:
             node.replace_all_uses_with(twin)
             graph.erase_node(node)
-    graph.eliminate_dead_code(_must_stay)
+    graph.eliminate_dead_code(must_stay)
     module.recompile()
     return module
 
 
-def fold_copies(module: GraphModule) -> GraphModule:
-    """Move literal tensors to their device once: a CUDA graph cannot copy from the host."""
-    literals: dict[Node, Tensor] = {}
-    for node in list(module.graph.nodes):
-        source: Any = node.args[0] if node.args else None
-        if node.target is aten.lift_fresh_copy.default and source.op == "get_attr":
-            literals[node] = getattr(module, source.target)
-        elif node.target is aten._to_copy.default and source in literals:
-            if any(map(_written, source.users)):
-                continue
-            literals[node] = node.target(literals[source], **node.kwargs)
-            module.register_buffer(f"_folded_{node.name}", literals[node])
-            with module.graph.inserting_before(node):
-                folded = module.graph.get_attr(f"_folded_{node.name}")
+def fold_constants(module: GraphModule) -> GraphModule:
+    """Compute once what depends on no input. A CUDA graph cannot copy a literal from the host."""
+    graph, known = module.graph, {}
+    results = graph.output_node().all_input_nodes
+    own = _changing(graph) | _sharing_memory(graph, results)
+    for node in list(graph.nodes):
+        if (value := _constant(module, node, known)) is None:
+            continue
+        # Memory that is written to, or handed to the caller, must be new on each call.
+        if node in own and node.target is not aten._to_copy.default:
+            continue
+        module.register_buffer(f"_folded_{node.name}", value)
+        with graph.inserting_before(node):
+            folded = graph.get_attr(f"_folded_{node.name}")
+        folded.meta["val"] = node.meta["val"]
+        if node in own:
             node.target, node.args, node.kwargs = aten.clone.default, (folded,), {}
+        else:
+            known[folded] = value
+            node.replace_all_uses_with(folded)
+    graph.eliminate_dead_code(must_stay)
+    module.recompile()
     return module
 
 
-def onednn_product(
-    left: Tensor, right: Tensor, bias: Tensor | None = None, then: str = "none"
-) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(left, _dense(right).T, bias, then, [], "")
-
-
-def _dense(matrix: Tensor) -> Tensor:
-    return matrix if matrix.T.is_contiguous() else matrix.contiguous()
-
-
-def with_onednn(module: GraphModule) -> GraphModule:
-    """Send large float32 products to oneDNN, which uses AVX-512 on CPUs where MKL does not."""
-    if torch.backends.cpu.get_cpu_capability() != "AVX512":
-        return module
-    graph = copy.deepcopy(module.graph)
-    for node in graph.nodes:
-        if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
-            continue
-        *bias, left, right = (part.meta["val"] for part in node.args)
-        if (
-            left.dtype == torch.float32
-            and left.is_cpu
-            and left.numel() * right.shape[1] >= SMALLEST_ONEDNN_PRODUCT
-            and all(x.shape == right.shape[1:] and x.is_contiguous() for x in bias)
-        ):
-            node.target, node.args = onednn_product, (*node.args[-2:], *node.args[:-2])
-            if not bias:
-                _take_in_bias(node)
-    graph.eliminate_dead_code(_must_stay)
-    for node in graph.find_nodes(op="call_function", target=onednn_product):
-        _take_in_tanh(node)
-    graph.eliminate_dead_code(_must_stay)
-    return GraphModule(module, graph)
-
-
-def _take_in_bias(product: Node) -> None:
-    """Under vmap, a linear layer comes apart into a product, a view and a sum."""
-    view = next(iter(product.users), product)
-    if len(product.users) != 1 or view.target not in VIEWS or len(view.users) != 1:
-        return
-    add, width = next(iter(view.users)), product.meta["val"].shape[1:]
-    others = [node for node in add.all_input_nodes if node is not view]
-    if add.target is not aten.add.Tensor or add.kwargs or len(others) != 1:
-        return
-    bias, value = others[0], others[0].meta["val"]
-    if bias.target in (aten.mul.Tensor, aten.mul.Scalar) and bias.args[1] == 1:  # addmm's beta
-        bias = bias.args[0]
-    fits = value.shape == width == view.meta["val"].shape[-1:] and value.dtype == torch.float32
-    if fits and bias.op == "placeholder" and value.is_contiguous():
-        product.args = (*product.args, bias)
-        add.replace_all_uses_with(view)
-
-
-def _take_in_tanh(product: Node) -> None:
-    """MKL's tanh takes ten times as long as oneDNN's on those CPUs."""
-    last = product
-    while len(last.users) == 1 and next(iter(last.users)).target in VIEWS:
-        last = next(iter(last.users))
-    if [user.target for user in last.users] == [aten.tanh.default]:
-        product.kwargs = {"then": "tanh"}
-        next(iter(last.users)).replace_all_uses_with(last)
+def _constant(module: GraphModule, node: Node, known: dict[Node, Tensor]) -> Tensor | None:
+    source: Any = node.args[0] if node.args else None
+    if node.target is aten.lift_fresh_copy.default and source.op == "get_attr":
+        return getattr(module, source.target)
+    value = node.meta.get("val")
+    native = getattr(node.target, "namespace", None) == "aten" and _family(node) not in FRESH
+    if not (native and isinstance(value, Tensor)) or must_stay(node):
+        return None
+    moved = is_view(node) or node.target is aten._to_copy.default
+    if value.numel() > MOST_FOLDED_VALUES and not moved:
+        return None
+    if _family(node) in SHAPED_LIKE and isinstance(like := source.meta.get("val"), Tensor):
+        known = {
+            source: torch.empty_strided(
+                like.shape, like.stride(), dtype=like.dtype, device=like.device
+            )
+        }
+    if not all(part in known for part in node.all_input_nodes):
+        return None
+    return node.target(*map_arg(node.args, known.get), **map_arg(node.kwargs, known.get))

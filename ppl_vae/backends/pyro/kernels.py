@@ -24,6 +24,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return functional.linear(x, weight.T, bias)
 
 
+def exact_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return torch.addmm(bias, x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1)
+
+
 def conv(x: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
     return _convolved(x, weight.permute(0, 3, 1, 2), bias, stride, 1)
 
@@ -67,3 +71,15 @@ def written(cache: Tensor, position: Tensor, new: Tensor) -> Tensor:
 
 def log_softmax(x: Tensor) -> Tensor:
     return functional.log_softmax(x, -1)
+
+
+def total_norm(arrays: list[Tensor]) -> Tensor:
+    return torch.nn.utils.get_total_norm(arrays, foreach=True)
+
+
+def scaled(arrays: list[Tensor], factor: Tensor) -> list[Tensor]:
+    return torch._foreach_mul(arrays, factor)
+
+
+def moved(starts: list[Tensor], ends: list[Tensor], share: Tensor) -> list[Tensor]:
+    return torch._foreach_add(starts, scaled(torch._foreach_sub(ends, starts), share))

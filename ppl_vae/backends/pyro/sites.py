@@ -15,7 +15,16 @@ from torch.overrides import TorchFunctionMode
 
 from ppl_vae.backends.protocol import Arrays, Intervention
 from ppl_vae.backends.pyro import bernoulli, kernels
-from ppl_vae.backends.site import Kind, Plate, Site, base_of, require_shape, scored, unwrap
+from ppl_vae.backends.site import (
+    Kind,
+    Plate,
+    Site,
+    base_of,
+    require_shape,
+    scored,
+    summed_bernoulli,
+    unwrap,
+)
 from ppl_vae.errors import ProgramError
 
 WRAPPERS = (
@@ -122,6 +131,10 @@ def _sized(plate: Plate, fn: Any) -> Plate:
 
 def rescore(site: Site, value: Tensor) -> Site:
     base = site.base
+    if type(base) is dist.Bernoulli and (
+        summed := summed_bernoulli(site, value, base.logits, bernoulli.row_sums)
+    ):
+        return summed
 
     def log_prob(x: Tensor) -> Tensor:
         if not (x.is_floating_point() or isinstance(base, torch.distributions.Categorical)):

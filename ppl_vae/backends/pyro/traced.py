@@ -18,13 +18,16 @@ from torch.utils._pytree import (
 )
 
 from ppl_vae.backends.protocol import Program
-from ppl_vae.backends.pyro.graph import fold_copies, merge_repeats, with_onednn
-from ppl_vae.backends.pyro.transforms import generators, reseed
+from ppl_vae.backends.pyro import fusion
+from ppl_vae.backends.pyro.graph import fold_constants, merge_repeats
+from ppl_vae.backends.pyro.onednn import with_onednn
+from ppl_vae.backends.pyro.transforms import forked, generators, reseed
 from ppl_vae.backends.reachable import python_state
 from ppl_vae.errors import EagerWarning
 
 # Kernels that add in a varying order keep even two eager runs from being equal on a GPU.
 TOLERANCE = {"cpu": 1e-6, "cuda": 1e-4}
+FUSED_TOLERANCE = 0.03  # another order of sums may flip a ReLU, or the last bit of a bfloat16
 
 
 def _host_state(programs: tuple[Program, ...]) -> list[tuple[str, object]]:
@@ -40,7 +43,7 @@ def _size(x: Tensor) -> float:
     return x.nan_to_num(0, 0, 0).abs().max().item() if x.is_floating_point() and x.numel() else 0
 
 
-def first_difference(ours: Any, reference: Any) -> str | None:
+def first_difference(ours: Any, reference: Any, tolerance: float | None = None) -> str | None:
     """The name of the first tensor on which two results disagree."""
     pairs = [tree_leaves_with_path(result) for result in (ours, reference)]
     if [path for path, _ in pairs[0]] != [path for path, _ in pairs[1]]:
@@ -50,9 +53,8 @@ def first_difference(ours: Any, reference: Any) -> str | None:
         largest[path[:-1]] = max(largest.get(path[:-1], 0), _size(x))
     for (path, x), (_, y) in zip(*pairs, strict=True):
         # Some gradients, such as a bias's before BatchNorm, are nothing but rounding.
-        room = (
-            TOLERANCE[y.device.type] * max(_size(y), 0.01 * largest[path[:-1]]) if _size(y) else 0
-        )
+        size = max(_size(y), 0.01 * largest[path[:-1]]) if _size(y) else 0
+        room = (tolerance or TOLERANCE[y.device.type]) * size
         if x.shape != y.shape or not torch.allclose(x, y, rtol=0, atol=room, equal_nan=True):
             return keystr(path[-1:]) or "the result"
     return None
@@ -66,6 +68,7 @@ class Traced:
     ) -> None:
         self.fn, self.programs, self.device = fn, programs, device
         self.graph: Callable[..., Any] | None = None
+        self.fused = False
         self.why_eager = "it was not traced"
 
     def __call__(self, *inputs: Any) -> Any:
@@ -85,25 +88,48 @@ class Traced:
 
         before = _host_state(self.programs)
         try:
-            graph = merge_repeats(fold_copies(make_fx(flat)(*leaves)))
+            graph = fold_constants(merge_repeats(make_fx(flat)(*leaves)))
         except Exception as error:
             self.fn(*inputs)  # an error of the program's own is raised as it is
             return self.give_up(f"it cannot be traced ({_first_sentence(error)})")
         for old, new in zip(before, _host_state(self.programs), strict=False):
             if old != new:
                 return self.give_up(f"it changes {old[0]}, and a trace would freeze that")
-        self.graph, self.tuned = graph.forward, with_onednn(graph).forward
+        self.module = with_onednn(graph)
+        self.graph, self.tuned = graph.forward, self.module.forward
+
+    def repays_fusing(self, calls: float) -> bool:
+        return self.graph is not None and fusion.repays(self.module, self.device, calls)
+
+    def fuse(self, *inputs: Any) -> None:
+        """Go over to compiled kernels, if they can be built and give the graph's result."""
+        if self.graph is None:
+            return
+        compiled = fusion.fused(self.module)
+        try:
+            results = [self.repeatably(self.replay, fn, inputs) for fn in (compiled, self.tuned)]
+            where = first_difference(results[0], results[1], FUSED_TOLERANCE)
+            fault = where and f"they disagree with the trace on {where}"
+        except Exception as error:  # as on a machine without a C++ compiler
+            fault = _first_sentence(error)
+        if fault:
+            warnings.warn(f"Running without fused kernels: {fault}.", EagerWarning, stacklevel=2)
+        else:
+            self.tuned, self.fused = compiled, True
+
+    def repeatably(self, fn: Callable[..., Any], *inputs: Any) -> Any:
+        """Call `fn` on the same noise each time, and leave the generators where they were."""
+        with forked(self.device):
+            reseed(self.device, generators(self.device)[-1].initial_seed())
+            return fn(*inputs)
 
     def confirm(self, *inputs: Any) -> bool:
         """Compare the graph with the function on the same noise; drop it if they differ."""
         if self.graph is None:
             return True
-        seed = generators(self.device)[-1].initial_seed()
-        reseed(self.device, seed)
-        eager = self.fn(*inputs)
-        reseed(self.device, seed)
+        eager = self.repeatably(self.fn, *inputs)
         try:
-            where = first_difference(self.replay(self.graph, inputs), eager)
+            where = first_difference(self.repeatably(self.replay, self.graph, inputs), eager)
         except Exception as error:
             self.give_up(f"its trace does not run ({_first_sentence(error)})")
             return False
@@ -115,7 +141,7 @@ class Traced:
         return where is None
 
     def give_up(self, reason: str) -> None:
-        self.graph, self.why_eager = None, reason
+        self.graph, self.fused, self.why_eager = None, False, reason
         warnings.warn(
             f"Running the program eagerly, which is slower: {reason}.", EagerWarning, stacklevel=2
         )

@@ -1,7 +1,7 @@
 """Seeding, vectorizing and analyzing torch functions."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -32,11 +32,15 @@ def reseed(device: torch.device, seed: int) -> None:
         generator.manual_seed(seed)
 
 
+def forked(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
 @contextmanager
 def isolated(device: torch.device, seed: int) -> Iterator[None]:
     """Seeded noise, new tensors on `device`, and no validation (each check reads the device)."""
     with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.enter_context(forked(device))
         stack.enter_context(pyro.validation_enabled(False))
         if device.type != "cpu":
             stack.enter_context(device)
