@@ -4,13 +4,14 @@ from ppl_vae.diagnostics import Report, Score, compare, diagnose, evaluate, log_
 from ppl_vae.errors import CheckpointError, DataError, EagerWarning, ProgramError
 from ppl_vae.loading import load
 from ppl_vae.objectives import ELBO, EMVAE, IWAE
-from ppl_vae.training import History, fit
+from ppl_vae.training import SVI, History, fit
 from ppl_vae.vae import VAE
 
 __all__ = [
     "ELBO",
     "EMVAE",
     "IWAE",
+    "SVI",
     "VAE",
     "CheckpointError",
     "DataError",

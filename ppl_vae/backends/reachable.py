@@ -4,10 +4,12 @@ A trace freezes their values and skips their side effects, so compiled code must
 """
 
 import functools
+import itertools
+import operator
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +21,7 @@ LIBRARIES = sys.stdlib_module_names | {
 }  # fmt: skip
 OPAQUE = ("ppl_vae.core", "ppl_vae.backends", "logging", "pandas", "_pytest", "flax.linen")
 SCALARS = (bool, int, float, str, type(None), np.generic)
+NO_TABLE = (types.FunctionType, type, np.ndarray, np.random.Generator)
 MOST_OBJECTS = 200_000
 MOST_ITEMS = 1_000
 SAMPLED_ITEMS = 64
@@ -109,6 +112,57 @@ def python_state(programs: Iterable[Any], arrays: bool) -> list[tuple[str, objec
         elif arrays and _is_array(thing):
             state.append((path, id(thing)))
     return state
+
+
+class Watch:
+    """Tells whether `python_state` has changed, at a small part of its cost while it has not."""
+
+    def __init__(self, programs: Iterable[Any]) -> None:
+        self.programs = tuple(programs)
+        self.state = python_state(self.programs, arrays=True)
+        self.note()
+
+    def note(self) -> None:
+        things = [thing for _, thing in reachable(self.programs)]
+        self.tables = [table for thing in things if (table := _table(thing)) is not None]
+        self.others = [thing for thing in things if isinstance(thing, NO_TABLE)]
+        self.contents, self.values = self.read()
+
+    def read(self) -> tuple[list[Any], list[Any]]:
+        contents = list(itertools.chain.from_iterable(self.tables))
+        values: list[Any] = list(map(len, self.tables))
+        for thing in self.others:
+            if isinstance(thing, types.FunctionType | type):
+                contents += (child for _, child in _children("", thing))
+            else:
+                values += python_state([thing], arrays=True)
+        return contents, values
+
+    def change(self) -> str | None:
+        """The name of something that differs from when the watch began."""
+        contents, values = self.read()
+        same = len(contents) == len(self.contents) and values == self.values
+        if same and all(map(operator.is_, contents, self.contents)):
+            return None
+        for old, new in itertools.zip_longest(self.state, python_state(self.programs, arrays=True)):
+            if old != new:
+                return (old or new)[0]
+        before = self.contents
+        self.note()
+        # A module or a function may have been swapped for one with the same settings.
+        callables = ([x for x in held if callable(x)] for held in (before, self.contents))
+        return None if operator.eq(*(list(map(id, x)) for x in callables)) else "a function"
+
+
+def _table(thing: Any) -> Collection[Any] | None:
+    """A live view of what an object holds."""
+    if isinstance(thing, dict | list):
+        view = thing.values() if isinstance(thing, dict) else thing
+        return view if len(thing) <= MOST_ITEMS else None
+    hidden = isinstance(thing, (*NO_TABLE, types.ModuleType, types.MethodType)) or _is_array(thing)
+    if hidden or type(thing).__module__.startswith(OPAQUE) or not hasattr(thing, "__dict__"):
+        return None
+    return vars(thing).values()
 
 
 @contextmanager

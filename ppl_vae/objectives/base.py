@@ -6,13 +6,14 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from ppl_vae.backends import Array, Batch
+from ppl_vae.backends import Array, Arrays, Batch
+from ppl_vae.backends.protocol import Store
 from ppl_vae.backends.site import Site, pad_right
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.enumeration import logsumexp
 from ppl_vae.core.ownership import SIDES
 from ppl_vae.core.programs import Programs
-from ppl_vae.core.script import script_for
+from ppl_vae.core.script import Script, script_for
 from ppl_vae.core.table import Table, total
 from ppl_vae.errors import ProgramError
 
@@ -125,13 +126,28 @@ class Objective(ABC):
     def _in_script(
         self, backend: str, key: Any, params: Any, model: Any, guide: Any, args: Any, kwargs: Any
     ) -> tuple[Array, Any]:
+        script, ready = self.for_script(backend, model, guide, args, kwargs)
+        loss, buffers = ready.script_loss(script, key, params, args, kwargs)
+        store = script.runtime.store
+        return loss, store.hand_back(ready.trained(store), buffers)
+
+    def for_script(
+        self, backend: str, model: Any, guide: Any, args: Any, kwargs: Any
+    ) -> tuple[Script, Objective]:
+        """The programs as inspected for these arguments, and this objective ready for them."""
         script = script_for(backend, model, guide, args, kwargs)
-        ready = script.prepared(self, lambda data: self.prepared(data, None, len(data)))
+        return script, script.prepared(self, lambda data: self.prepared(data, None, len(data)))
+
+    def script_loss(
+        self, script: Script, key: Any, params: Any, args: Any, kwargs: Any
+    ) -> tuple[Array, Arrays]:
         with script.running(key, params, args, kwargs) as (programs, batch):
-            loss, table = ready.loss_and_table(programs, batch, Context())
-        groups = ready.groups()
-        trained = programs.weights if groups is None else [n for g in groups.values() for n in g]
-        return loss, programs.store.hand_back(trained, table.buffers)
+            loss, table = self.loss_and_table(programs, batch, Context())
+        return loss, table.buffers
+
+    def trained(self, store: Store) -> list[str]:
+        groups = self.groups() or {"all": tuple(store.weights)}
+        return [name for group in groups.values() for name in group]
 
 
 def require_counter(option: str, steps: int | None, remedy: str) -> None:

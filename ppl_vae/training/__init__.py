@@ -3,5 +3,6 @@
 from ppl_vae.training.callbacks import Progress, TensorBoard
 from ppl_vae.training.fit import fit
 from ppl_vae.training.history import History
+from ppl_vae.training.svi import SVI
 
-__all__ = ["History", "Progress", "TensorBoard", "fit"]
+__all__ = ["SVI", "History", "Progress", "TensorBoard", "fit"]

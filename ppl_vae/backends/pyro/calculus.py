@@ -9,12 +9,11 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.distributions import biject_to, constraints, transform_to
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from ppl_vae.backends.calculus import Calculus, Classes, Move, Warp, innermost, rebuilt
 from ppl_vae.backends.pyro.sites import WRAPPERS, OutOfPlaceNoise
-from ppl_vae.backends.pyro.traced import Traced
-from ppl_vae.backends.pyro.transforms import forked
+from ppl_vae.backends.pyro.traced import Traced, apart
 from ppl_vae.backends.site import Site, base_of, unwrap
 
 stock = torch.distributions
@@ -30,15 +29,10 @@ class _Staged:
         self.traces: dict[Any, Traced] = {}
 
     def __call__(self, *inputs: Any) -> Any:
-        leaves, structure = tree_flatten(inputs)
-        key = tuple((x.shape, x.dtype) for x in leaves)
+        key = tuple((x.shape, x.dtype) for x in tree_leaves(inputs))
         if key not in self.traces:
-            # Trace on other values than the check's, so that any frozen into the trace show.
-            apart = [x.roll(1, 0) if x.ndim and x.is_contiguous() else x.clone() for x in leaves]
             traced = Traced(self.fn, self.programs, self.device)
-            # The first call must leave the same noise to what follows as later calls do.
-            with forked(self.device):
-                traced.trace(*tree_unflatten(apart, structure))
+            traced.repeatably(traced.trace, *tree_map(apart, inputs))
             if traced.confirm(*inputs) and traced.repays_fusing(self.calls):
                 traced.fuse(*inputs)
             self.traces[key] = traced

@@ -20,11 +20,11 @@ from ppl_vae.backends.protocol import (
     State,
     Step,
 )
-from ppl_vae.backends.pyro.optimizers import Native
+from ppl_vae.backends.pyro.optimizers import Native, laid_out
 from ppl_vae.backends.pyro.replay import Replayed
 from ppl_vae.backends.pyro.traced import Traced, first_difference
 from ppl_vae.backends.pyro.transforms import isolated, reseed
-from ppl_vae.backends.reachable import python_state
+from ppl_vae.backends.reachable import Watch
 from ppl_vae.backends.team import Team
 from ppl_vae.errors import EagerWarning
 
@@ -34,16 +34,9 @@ def _gradient_of(loss: Loss) -> Gradient:
         with torch.enable_grad():
             value, outputs = loss(weights, *inputs)
             found = torch.autograd.grad(value, list(weights.values()), materialize_grads=True)
-        return dict(zip(weights, map(_laid_out, found, weights.values()), strict=True)), outputs
+        return dict(zip(weights, map(laid_out, found, weights.values()), strict=True)), outputs
 
     return gradient
-
-
-def _laid_out(gradient: Tensor, weight: Tensor) -> Tensor:
-    """The fused optimizer walks a weight and its gradient in memory order."""
-    if gradient.stride() == weight.stride():
-        return gradient
-    return torch.empty_like(weight).copy_(gradient)
 
 
 class PyroEngine:
@@ -71,7 +64,7 @@ class PyroEngine:
         self.cuda_graph: Any = None
         self.names: list[str] = []
         self.unchecked = 0
-        self.seen: list[tuple[str, object]] | None = None
+        self.watch: Watch | None = None
 
     @property
     def mode(self) -> str:
@@ -104,11 +97,11 @@ class PyroEngine:
 
     def check_is_due(self, steps: int) -> bool:
         """A check costs several steps, so short stretches share one while Python stands still."""
-        seen = python_state(self.gradient.programs, arrays=True)
         self.unchecked += steps
-        if self.gradient.graph is None or (self.unchecked < self.chunk and seen == self.seen):
+        calm = self.unchecked < self.chunk and self.watch and not self.watch.change()
+        if self.gradient.graph is None or calm:
             return False
-        self.unchecked, self.seen = 0, seen
+        self.unchecked, self.watch = 0, Watch(self.gradient.programs)
         return True
 
     def take(self, steps: list[tuple[Tensor, ...]], tick: Callable[[int], object]) -> Tensor:

@@ -12,6 +12,11 @@ from torch.utils._pytree import tree_leaves
 
 from ppl_vae.backends.protocol import Arrays, Exported, Optimizer
 
+ADAM_SETTINGS, ADAM_STATE = (
+    ("lr", "betas", "eps", "weight_decay"),
+    ("exp_avg", "exp_avg_sq", "step"),
+)
+
 
 class Adam:
     """One fused kernel with all of its state on the device, so that a CUDA graph can hold it."""
@@ -106,6 +111,49 @@ class Native:
             fresh.step(unmade, {name: torch.zeros_like(x) for name, x in unmade.items()})
         fresh.restore(snapshot)
         return fresh
+
+
+def step_together(optim: Any, gradients: dict[Tensor, Tensor]) -> None:
+    """A step of a PyroOptim, which has an optimizer for each weight. Plain Adams go at once."""
+    alike: dict[Any, list[tuple[Tensor, dict[str, Tensor]]]] = {}
+    others = []
+    for weight, gradient in gradients.items():
+        own, weight.grad = optim.optim_objs.get(weight), None
+        if type(optim) is pyro.optim.PyroOptim and _is_plain_adam(own, optim.grad_clip.get(weight)):
+            settings = tuple(own.param_groups[0][key] for key in ADAM_SETTINGS)
+            alike.setdefault((weight.device, weight.dtype, *settings), []).append(
+                (weight, own.state[weight])
+            )
+        else:
+            weight.grad = gradient.clone()  # optimizers clip in place
+            others.append(weight)
+    for (device, _, rate, (beta1, beta2), eps, decay), pairs in alike.items():
+        weights = [weight for weight, _ in pairs]
+        first, second, steps = ([state[key] for _, state in pairs] for key in ADAM_STATE)
+        with torch.no_grad():
+            adam(
+                weights, [laid_out(gradients[x], x) for x in weights], first, second, [], steps,
+                fused=device.type == "cpu", foreach=device.type != "cpu",  # steps are on the host
+                amsgrad=False, maximize=False,
+                lr=rate, beta1=beta1, beta2=beta2, eps=eps, weight_decay=decay,
+            )  # fmt: skip
+    optim(others)
+    for weight in others:
+        weight.grad = None
+
+
+def _is_plain_adam(optimizer: Any, clip: Any) -> bool:
+    if type(optimizer) is not torch.optim.Adam or clip or not optimizer.state:
+        return False
+    options = optimizer.param_groups[0].items()
+    return not any(value for key, value in options if key not in ("params", *ADAM_SETTINGS))
+
+
+def laid_out(gradient: Tensor, weight: Tensor) -> Tensor:
+    """The fused optimizer walks a weight and its gradient in memory order."""
+    if gradient.stride() == weight.stride():
+        return gradient
+    return torch.empty_like(weight).copy_(gradient)
 
 
 def _packed(value: Any, arrays: list[np.ndarray]) -> Any:

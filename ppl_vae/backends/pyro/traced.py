@@ -60,6 +60,11 @@ def first_difference(ours: Any, reference: Any, tolerance: float | None = None) 
     return None
 
 
+def apart(x: Tensor) -> Tensor:
+    """Other values to trace on than the check's, so that any frozen into the trace show."""
+    return x.roll(1, 0) if x.ndim and x.is_contiguous() else x.clone()
+
+
 class Traced:
     """A pure function of tensors, run as one graph for as long as that gives the same result."""
 

@@ -1,0 +1,157 @@
+"""`pv.SVI` takes the steps that `pyro.infer.SVI` takes."""
+
+import warnings
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from support import assert_close
+from torch import nn
+
+import ppl_vae as pv
+from ppl_vae.models import GaussianVAE
+
+Y = torch.as_tensor(np.random.default_rng(0).random((30, 16, 9)) < 0.4).float()
+
+
+class Programs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Linear(9, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh())
+        self.head, self.decoder, self.idle = nn.Linear(8, 4), nn.Linear(2, 9), nn.Linear(1, 1)
+        self.beta, self.bend = 1.0, torch.tanh
+
+    def model(self, y, weight=1.0):
+        y = y["y"] if isinstance(y, dict) else y
+        pyro.module("all", self)
+        spread = pyro.param("spread", torch.ones(2), constraint=dist.constraints.positive)
+        with pyro.plate("data", len(y)):
+            with pyro.poutine.scale(scale=weight * self.beta):
+                z = pyro.sample("z", dist.Normal(0.0, spread).to_event(1))
+            pyro.sample("y", dist.Bernoulli(logits=self.decoder(self.bend(z))).to_event(1), obs=y)
+
+    def guide(self, y, weight=1.0):
+        y = y["y"] if isinstance(y, dict) else y
+        loc, log_scale = self.head(self.encoder(y)).chunk(2, -1)
+        with pyro.plate("data", len(y)), pyro.poutine.scale(scale=weight * self.beta):
+            pyro.sample("z", dist.Normal(loc, log_scale.exp()).to_event(1))
+
+
+def adam():
+    return pyro.optim.Adam({"lr": 0.01, "weight_decay": 0.01})
+
+
+def both(step, optim=adam, loss=pyro.infer.Trace_ELBO, steps=30, make=Programs):
+    """Run `step(svi, programs, i)` under each SVI, require equal runs, and count traced steps."""
+    runs, traced = [], 0
+    for kind in (pyro.infer.SVI, pv.SVI):
+        pyro.clear_param_store()
+        torch.manual_seed(0)
+        programs, losses = make(), []
+        svi = kind(programs.model, programs.guide, optim(), loss())
+        for index in range(steps):
+            losses.append(step(svi, programs, index))
+            traced += getattr(svi, "mode", None) == "traced"
+        arrays = dict(pyro.get_param_store().items())
+        arrays |= programs.state_dict() if isinstance(programs, nn.Module) else {}
+        arrays |= {"losses": torch.tensor(losses), "next draw": torch.rand(1)}
+        runs.append({name: x.numpy(force=True) for name, x in arrays.items()})
+    assert_close(*runs, 2e-4)
+    return traced
+
+
+def plain(svi, programs, index):
+    return svi.step(Y[index % len(Y)])
+
+
+@pytest.mark.parametrize(
+    "optim",
+    [
+        adam,
+        lambda: pyro.optim.Adam(lambda name: {"lr": 0.02 if "head" in name else 0.001}),
+        lambda: pyro.optim.Adam({"amsgrad": True}),
+        lambda: pyro.optim.Adam({}, {"clip_norm": 0.1}),
+        lambda: pyro.optim.ClippedAdam({"lr": 0.01, "clip_norm": 0.5, "lrd": 0.9}),
+    ],
+)
+def test_losses_weights_statistics_and_noise_equal_the_stock_ones(optim):
+    assert both(plain, optim) == 22
+
+
+def test_a_scheduler_and_the_optimizers_state_carry_over():
+    def scheduled():
+        options = {"optimizer": torch.optim.Adam, "optim_args": {"lr": 0.05}, "gamma": 0.8}
+        return pyro.optim.ExponentialLR(options)
+
+    def step(svi, programs, index):
+        loss = svi.step(Y[index])
+        svi.optim.step()
+        return loss
+
+    def count(svi, programs, index):
+        svi.step(Y[index])
+        return float(svi.optim.get_state()["spread"]["state"][0]["step"])
+
+    assert both(step, scheduled) == both(count) == 22
+
+
+@pytest.mark.parametrize(
+    ("step", "traced"),
+    [
+        (lambda svi, _, i: svi.step(Y[i], weight=(i + 1) / 30), 22),
+        (lambda svi, _, i: svi.step(Y[i], 0.5 if i < 15 else 0.9), 22),
+        (lambda svi, _, i: svi.step({"y": Y[i]}), 22),
+        (lambda svi, _, i: svi.step(Y[i, : 16 - i % 2]), 14),
+        (lambda svi, _, i: svi.step(Y[i]) + svi.evaluate_loss(Y[0]), 22),
+        (lambda svi, _, i: pyro.poutine.scale(svi.step, 1.0 + (i > 20))(Y[i]), 0),
+    ],
+)
+def test_arguments_may_change_from_step_to_step(step, traced):
+    assert both(step) == traced
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda programs: setattr(programs, "beta", 0.1),
+        lambda programs: setattr(programs, "bend", torch.sin),
+        lambda programs: programs.eval(),
+        lambda programs: programs.head.requires_grad_(False),
+        lambda programs: pyro.get_param_store().__delitem__("spread"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*was not registered")
+def test_a_change_between_steps_takes_effect_at_once(change):
+    def step(svi, programs, index):
+        if index == 15:
+            change(programs)
+        return svi.step(Y[index])
+
+    assert both(step) == 14
+
+
+def test_what_cannot_be_traced_takes_stock_steps_and_says_why_once():
+    def annealed(svi, programs, index):
+        programs.beta = (index + 1) / 100
+        return plain(svi, programs, index)
+
+    class Branching(Programs):
+        def model(self, y):
+            super().model(y if y.sum() > 0 else 1 - y)
+
+    for why, options in {
+        "self.beta keeps changing": {"step": annealed, "steps": 70},
+        "TraceMeanField_ELBO": {"step": plain, "loss": pyro.infer.TraceMeanField_ELBO, "steps": 12},
+        "reads a tensor's value": {"step": plain, "make": Branching, "steps": 12},
+    }.items():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert both(**options) == 0
+        assert [why in str(w.message) for w in caught if w.category is pv.EagerWarning] == [True]
+
+
+@pytest.mark.parametrize("loss", [pv.ELBO(), pv.IWAE(3), pv.EMVAE(3, wake=0.5)])
+def test_our_objectives_and_families_are_traced(loss):
+    assert both(plain, loss=lambda: loss, steps=14, make=lambda: GaussianVAE(9, 2, hidden=8)) == 6
