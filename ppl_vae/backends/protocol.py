@@ -311,8 +311,13 @@ class Backend(Protocol):
     def scan(self, body: Callable[[Any, Batch], Any], carry: Any, inputs: Batch) -> Any:
         """`carry, outputs = body(carry, slice)` along the first axis; gives the outputs' means."""
 
-    def compile(self, fn: Callable[..., Any], device: Any) -> Callable[..., Any]:
-        """Return `call(seed, *arrays)`, which runs `fn` at full precision, with no gradient."""
+    def compile(
+        self, fn: Callable[..., Any], device: Any, hasty: bool = False
+    ) -> Callable[..., Any]:
+        """Return `call(seed, *arrays)`, which runs `fn` at full precision, with no gradient.
+
+        `hasty` code is quick to compile, and may be slow to run.
+        """
 
     def sketch(self, fn: Callable[..., Any], device: Any, *arrays: Any) -> Any:
         """Call `fn` for shapes alone: arrays in the result may hold no values."""

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 CHECKED_ROWS = 64
 VALUES_A_CHECK = 2**23
-GRADES_OF_CALLS = (1, 40, 4000)
+GRADES_OF_CALLS = (0, 1, 40, 4000)
 TRAINING_ROLES = ("training", "unabridged")
 
 
@@ -96,7 +96,7 @@ class Admitted:
         def build() -> Callable[..., Any]:
             stage = get_calculus(ppl.name).staged
             staged = stage(bound, runtime.sources, store.device, grade) if grade > 1 else bound
-            return ppl.compile(staged, store.device)
+            return ppl.compile(staged, store.device, hasty=grade == 0)
 
         run = runtime.cached((fn, role, settings, grade, signature_of(self.columns)), build)
 
@@ -104,6 +104,10 @@ class Admitted:
             return ppl.to_numpy(run(seed, *(at or (store.weights, store.buffers)), *arrays))
 
         return call
+
+    def trial(self, fn: Callable[..., Any], *settings: Hashable) -> Callable[..., Any]:
+        """`compiled`, for a check that runs a few times on a few rows."""
+        return self.compiled(fn, *settings, calls=0)
 
     def remembered(self, find: Callable[..., T], *settings: Hashable) -> T:
         """A fact about the programs, found once for data of this form."""
@@ -169,19 +173,19 @@ class Admitted:
         for start in range(0, len(suspects), CHECKED_ROWS):
             rows = np.resize(suspects[start : start + CHECKED_ROWS], CHECKED_ROWS)
             batch = host_batch(block, self.intake, rows, 0)
-            facts = self.compiled(checks.measure_values)(0, self.runtime.place(batch))
+            facts = self.trial(checks.measure_values)(0, self.runtime.place(batch))
             checks.judge_values(self.layout, facts, batch, [numbers[row] for row in rows])
 
     def check_whole_batch(self) -> None:
         """For programs that take one size of batch alone."""
-        facts = self.compiled(checks.measure_values)(0, self.runtime.place(self.columns))
+        facts = self.trial(checks.measure_values)(0, self.runtime.place(self.columns))
         checks.judge_values(self.layout, facts, self.columns, range(2**62))
 
     def check_locality(self) -> None:
         sites = self.layout.run.model.sites | self.layout.run.guide.sites
         shapes = tuple(tuple(sites[m.name].distribution.batch_shape) for m in self.layout.marked)
         if shapes:
-            measure = self.compiled(locality.measure_mixing, shapes)
+            measure = self.trial(locality.measure_mixing, shapes)
             locality.judge_mixing(measure(0, self.runtime.place(self.probe_batch())))
 
     def check_coupling(self, scoring: bool) -> None:
@@ -196,10 +200,10 @@ class Admitted:
         # A shortcut may draw noise of its own, as diffusion draws its levels.
         if self.runtime.shortcut(self.role) or self.unreplayable():
             moved = checks.compare_same_seed(
-                *(self.compiled(checks.kept_terms)(0, b) for b in batches)
+                *(self.trial(checks.kept_terms)(0, b) for b in batches)
             )
         else:
-            moved = self.compiled(checks.measure_coupling)(0, *batches)
+            moved = self.trial(checks.measure_coupling)(0, *batches)
         checks.judge_coupling(self.layout, moved, scoring)
 
 

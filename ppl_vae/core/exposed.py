@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from ppl_vae.backends.protocol import Program
 from ppl_vae.core.runtime import Runtime
 from ppl_vae.data.images import laid_out, same_image
@@ -22,6 +24,8 @@ class Exposed:
         if shape and given != shape and same_image(given, shape):
             args = (laid_out(args[0], shape), *args[1:])
         self.runtime.note_signature(args)
+        if shape:  # a family's programs read the device from their arguments
+            args = tuple(self.runtime.store.place(x) if type(x) is np.ndarray else x for x in args)
         exposed = self.runtime.store.expose(self.program)
         return exposed(*args, **self.runtime.kwargs[True] | kwargs)
 

@@ -82,7 +82,7 @@ def _differ(first: Any, second: Any) -> bool:
 
 def find_feeds(data: Admitted) -> Feeds:
     batch = data.probe_batch()
-    observe, dream = data.compiled(observed_values), data.compiled(_free_run)
+    observe, dream = data.trial(observed_values), data.trial(_free_run)
 
     def swapped(index: int, array: np.ndarray) -> Batch:
         return data.runtime.place((*batch[:index], array, *batch[index + 1 :]))

@@ -40,7 +40,7 @@ def find_owners(
 
         return of
 
-    given = ppl.compile(latents, device)(0, weights, batch)
+    given = ppl.compile(latents, device, hasty=True)(0, weights, batch)
     given = {name: ppl.stop_gradient(value) for name, value in given.items()}
     by_model = ppl.usage(densities(slice(1, 2)), device, weights, batch, given)
     by_guide = ppl.usage(densities(slice(1)), device, weights, batch, given)

@@ -121,7 +121,7 @@ def make_dreamer(data: Admitted, to_arguments: ToArguments | None) -> Dreamer:
 
 def _check_mapping(data: Admitted, dreamer: Dreamer) -> None:
     """Given other observations, the mapping must give arguments that hold them."""
-    ppl, place, observe = data.runtime.ppl, data.runtime.place, data.compiled(observed_values)
+    ppl, place, observe = data.runtime.ppl, data.runtime.place, data.trial(observed_values)
     real = data.probe_batch()
     other = tuple(perturbed(x) if i in dreamer.feeds.sources else x for i, x in enumerate(real))
     wanted = observe(0, place(other))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl_vae.backends.numpyro.convolutions import reordered
+from ppl_vae.backends.numpyro.options import TRAINING, where_known
 from ppl_vae.backends.numpyro.team import AXIS, OWN, SAME, Sharded
 from ppl_vae.backends.numpyro.transforms import seeded
 from ppl_vae.backends.protocol import (
@@ -25,12 +26,6 @@ from ppl_vae.backends.protocol import (
 from ppl_vae.backends.team import Team
 
 SECONDS_BETWEEN_TICKS = 2  # each call maps its working memory anew
-# XLA renames its options freely, so these are set only on the release where they were measured.
-CPU_OPTIONS = {
-    "xla_cpu_copy_insertion_use_region_analysis": True,  # update weights without copying them
-    "xla_cpu_prefer_vector_width": 512,
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",  # products go to Eigen
-}
 
 
 class NumPyroEngine:
@@ -58,9 +53,8 @@ class NumPyroEngine:
         self.chunk = 256 if self.device.platform == "cpu" else 2048
         self.mode = "compiled" if fast else "eager, because fast=False"
         self.step = self.seeded_step(make_step(jax.grad(loss, has_aux=True)))
-        tuned = self.device.platform == "cpu" and jax.__version_info__[:2] == (0, 10)
         steps = self.team.on_each(self.steps) if self.team else self.steps
-        self.loop = jax.jit(steps, compiler_options=CPU_OPTIONS if tuned else None)
+        self.loop = jax.jit(steps, compiler_options=where_known(TRAINING, self.device))
         self.stride, self.longest_stride = 1, self.chunk
 
     @property

@@ -11,6 +11,7 @@ from jax.extend.core import jaxprs_in_params, set_current_trace, take_current_tr
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from ppl_vae.backends.numpyro.convolutions import slow_in_a_loop
+from ppl_vae.backends.numpyro.options import HASTY, WIDE, where_known
 from ppl_vae.backends.protocol import Arrays, Usage
 
 with jax.ensure_compile_time_eval(), take_current_trace() as _EAGER:
@@ -42,8 +43,9 @@ def _with_seed(fn: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def compile(fn: Callable[..., Any], device: Any) -> Callable[..., Any]:
-    compiled = jax.jit(_with_seed(fn))
+def compile(fn: Callable[..., Any], device: Any, hasty: bool = False) -> Callable[..., Any]:
+    options = where_known(HASTY if hasty else WIDE, device)
+    compiled = jax.jit(_with_seed(fn), compiler_options=options)
 
     def call(seed: int, *arrays: Any) -> Any:
         with jax.default_device(device):

@@ -48,7 +48,9 @@ def isolated(device: torch.device, seed: int) -> Iterator[None]:
         yield
 
 
-def compile(fn: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+def compile(
+    fn: Callable[..., Any], device: torch.device, hasty: bool = False
+) -> Callable[..., Any]:
     # TF32 convolutions are torch's default on a GPU, and too coarse for importance weights.
     exact = [
         (flags, "fp32_precision", "ieee")
