@@ -71,8 +71,8 @@ class Store(Protocol):
     def untouched(self) -> bool:
         """Whether the weights are known to be at their initial values."""
 
-    def discover(self, run_all: Callable[[], list[Trace]], seed: int) -> None:
-        """Find and initialize everything that the programs use while `run_all` runs them."""
+    def discover(self, run_all: Callable[..., list[Trace]], seed: int) -> None:
+        """Find and initialize everything that the programs use while `run_all(score)` runs them."""
 
     def run(
         self,

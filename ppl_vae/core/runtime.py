@@ -195,13 +195,15 @@ class Runtime:
         return replace(read_layout(*runs), footprint=self.footprint)
 
     def discover(self, host: Columns) -> None:
-        def run_all() -> list[Trace]:
+        def run_all(score: bool = False) -> list[Trace]:
             return [
                 trace
                 for role in self.pairs
                 if role != "full" or not self.refusal
                 for training in (False, True)
-                for trace in self.programs(role, {}, {}, training).run(self.place(host))
+                for trace in self.programs(role, {}, {}, training).run(
+                    self.place(host), score=score
+                )
             ]
 
         if not self.discovered:

@@ -15,6 +15,7 @@ UNSEEN = 2.0**-20
 """The least running count, which keeps a code's vector as sums / counts."""
 DEAD, REVIVED = 0.02, 0.1
 """A code is dead below this part of an even share, and starts again with that one."""
+CODES_A_BLOCK = 64
 MOST_STEPS = 8
 """Of one scalar under finite scalar quantization."""
 
@@ -46,7 +47,17 @@ class Quantizer(Layer, ABC):
         )
 
     def nearest(self, h: Array) -> Array:
-        return self.ppl.xp.argmax(self.closeness(h), axis=-1)
+        """argmax is several times slower than max, so first find the best block of codes."""
+        xp, closeness = self.ppl.xp, self.closeness(h)
+        codes = closeness.shape[-1]
+        width = max(n for n in range(1, CODES_A_BLOCK + 1) if codes % n == 0)
+        if codes < 4 * CODES_A_BLOCK or width < CODES_A_BLOCK // 4:
+            return xp.argmax(closeness, axis=-1)
+        blocks = closeness.reshape(-1, codes // width, width)
+        best = xp.argmax(xp.max(blocks, axis=-1), axis=-1)
+        rows = xp.arange(len(blocks), device=device(h)) * (codes // width)
+        within = xp.argmax(self.ppl.nn.embed(blocks.reshape(-1, width), rows + best), axis=-1)
+        return (best * width + within).reshape(h.shape[:-1])
 
     def lookup(self, codes: Array) -> Array:
         return self.ppl.nn.embed(self.vectors, codes)

@@ -9,6 +9,7 @@ import numpyro
 import optax
 from jax import Array
 
+from ppl_vae.backends.numpyro.options import HASTY, where_known
 from ppl_vae.backends.numpyro.trees import Tree
 from ppl_vae.backends.protocol import Arrays, Exported, Optimizer
 
@@ -40,7 +41,11 @@ def _from_optax(at_rate: Callable[[Any], Any]) -> Any:
         updates, state = at_rate(rate).update(gradients, state, weights)
         return optax.apply_updates(weights, updates), state
 
-    return _Rule(at_rate(0.0).init, apply)
+    def init(weights: Arrays) -> Any:  # one compilation, in place of one for each shape
+        options = where_known(HASTY, next(iter(weights.values())).device)
+        return jax.jit(at_rate(0.0).init, compiler_options=options)(weights)
+
+    return _Rule(init, apply)
 
 
 def _from_numpyro(native: Any) -> Any:

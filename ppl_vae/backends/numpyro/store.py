@@ -101,7 +101,7 @@ class NumPyroStore:
     def untouched(self) -> bool:
         return bool(self.weights) and not self.assigned
 
-    def discover(self, run_all: Callable[[], list[Trace]], seed: int) -> None:
+    def discover(self, run_all: Callable[..., list[Trace]], seed: int) -> None:
         found: dict[str, dict[str, Any]] = {}
         try:
             self.found = found

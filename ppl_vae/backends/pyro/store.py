@@ -52,21 +52,21 @@ class PyroStore:
         frozen = {n: p.tensor for n, p in self.sites.by_name.items() if not p.tensor.requires_grad}
         return frozen | self.unregistered
 
-    def discover(self, run_all: Callable[[], list[Trace]], seed: int) -> None:
+    def discover(self, run_all: Callable[..., list[Trace]], seed: int) -> None:
         modules.add_reachable(self.programs, self.modules)
         for weight in [x for x in self.module_weights() if x.is_floating_point()][:1]:
             self.device = weight.device
             self.float_dtype = torch.promote_types(weight.dtype, torch.float32)
         with isolated(self.device, seed), torch.enable_grad():
             with modules.adding_called(self.modules):
-                run_all()  # lazy modules and autoguides settle in their first run
+                run_all(score=True)  # lazy modules and autoguides settle in their first run
             modules.add_reachable(self.programs, self.modules)
-            loose = self.find_unregistered(run_all())
+            loose = self.find_unregistered(run_all(score=True))
             # Pyro registers no frozen weight. Thaw them, so that names do not depend on freezing.
             frozen = [x for x in self.module_weights() if x.is_floating_point()]
             self.sites.used.clear()
             with switched(((x, "requires_grad", True) for x in frozen), setattr):
-                run_all()
+                run_all(score=True)
         self.sites.by_name = {name: self.sites.by_name[name] for name in self.sites.used}
         self.name_buffers()
         if self.in_script:

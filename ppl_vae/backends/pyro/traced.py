@@ -30,6 +30,11 @@ TOLERANCE = {"cpu": 1e-6, "cuda": 1e-4}
 FUSED_TOLERANCE = 0.03  # another order of sums may flip a ReLU, or the last bit of a bfloat16
 
 
+# Once glibc has freed a block this large, it keeps smaller ones for reuse. Until then it hands a
+# step's arrays back to the system, and faulting them in again can take longer than the step.
+torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
+
+
 def _host_state(programs: tuple[Program, ...]) -> list[tuple[str, object]]:
     numpy_state: Any = np.random.get_state()
     return [
