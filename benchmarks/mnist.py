@@ -14,9 +14,7 @@ from ppl_vae import models
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path, help="holds the four gzipped IDX files")
 parser.add_argument("model", choices=["gaussian", "helmholtz", "semi-supervised"])
-parser.add_argument(
-    "objective", choices=["elbo", "tuned-elbo", "stock", "iwae", "em", "weighted-em"]
-)
+parser.add_argument("objective", choices=["elbo", "stock", "iwae", "em", "weighted-em"])
 parser.add_argument("--backend", choices=["pyro", "numpyro"], default="pyro")
 parser.add_argument("--score-on", choices=["pyro", "numpyro"], help="by way of a checkpoint")
 parser.add_argument("--steps", type=int, default=60_000)
@@ -41,7 +39,6 @@ else:
 
 objective = {
     "elbo": pv.ELBO,
-    "tuned-elbo": lambda: pv.ELBO(warmup=args.steps // 5, path_derivative=True),
     "stock": lambda: __import__(args.backend).infer.Trace_ELBO(),
     "iwae": lambda: pv.IWAE(args.particles),
     "em": pv.EMVAE,

@@ -1,12 +1,18 @@
-"""The GPU path. These tests skip where there is no GPU."""
+"""The GPU path, by `make test-gpu`. These tests skip where there is no GPU."""
+
+import contextlib
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
-from support import LinearGaussian, assert_close, bits, row_counter, weights_of
+from support import LinearGaussian, assert_close, bits, row_counter, sgd, weights_of
+from test_contract import CASES, build, examples
 
 import ppl_vae as pv
 from ppl_vae import models
-from ppl_vae.models import CategoricalVAE, GaussianVAE, HelmholtzMachine
+from ppl_vae.models import GaussianVAE
 
 
 @pytest.fixture(autouse=True)
@@ -41,14 +47,89 @@ def test_each_replay_draws_fresh_noise_and_equals_the_eager_step(ppl):
     assert_close(*map(weights_of, vaes), 1e-3)
 
 
-@pytest.mark.parametrize("objective", [pv.ELBO(), pv.IWAE(4), pv.EMVAE(4, wake=0.5, phases=(1, 1))])
-@pytest.mark.parametrize("family", [GaussianVAE, CategoricalVAE, HelmholtzMachine])
-def test_every_objective_takes_the_fastest_path(backend, family, objective):
-    history = pv.fit(
-        family((3, 3), backend=backend), bits(200), objective, steps=300, progress=False
-    )
+def noise_of_the_cpu(backend):
+    """jax draws the same bits on any device. torch is made to draw on the CPU."""
+    if backend == "numpyro":
+        return __import__("jax").default_matmul_precision("highest")
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_map_only
+
+    class OnTheCPU(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args, kwargs=None):
+            kwargs, random = kwargs or {}, torch.Tag.nondeterministic_seeded in func.tags
+            if not random or "attention" in str(func):
+                return func(*args, **kwargs)
+            device = kwargs.get("device") or getattr(args[0], "device", "cpu")
+            host = tree_map_only(torch.Tensor, lambda x: x.cpu(), args)
+            drawn = func(*host, **kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
+            return args[0].copy_(drawn) if func._schema.is_mutable else drawn.to(device)
+
+    stack = contextlib.ExitStack()
+    stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
+    stack.enter_context(OnTheCPU())
+    return stack
+
+
+@pytest.mark.parametrize("objective", [pv.ELBO(), pv.IWAE(4), pv.EMVAE(4, wake=0.5)], ids=repr)
+@pytest.mark.parametrize("name", CASES)
+def test_every_family_and_objective_steps_as_on_the_cpu(ppl, name, objective):
+    def run(device, **options):
+        vae = build(CASES[name], ppl.name)
+        history = pv.fit(
+            vae, examples(vae, 16), objective, device=device, progress=False, **options
+        )
+        return weights_of(vae) | {"loss": history.loss}, history
+
+    if name.startswith("vq") and isinstance(objective, pv.EMVAE):
+        pytest.skip("these encoders cannot learn from dreams")
+    with noise_of_the_cpu(ppl.name):
+        eager = {"steps": 2, "optimizer": sgd(ppl, 0.01), "fast": ppl.name != "pyro"}
+        assert_close(run("cuda", **eager)[0], run("cpu", **eager)[0], 1e-3)
+    # The same rows at the same weights: only fresh noise can move the loss.
+    (replayed, history), (plain, _) = (run("cuda", steps=6, lr=0.0, fast=f) for f in (True, False))
     assert history.mode in ("CUDA graph", "compiled")
-    assert history.elbo[-20:].mean() > history.elbo[:20].mean()
+    assert_close(replayed, plain, 1e-3)
+    assert name in ("mixture", "autoregressive", "vq", "vq-soft") or np.ptp(history.loss) > 1e-3
+
+
+@pytest.mark.parametrize("options", [{"precision": "bf16"}, {"fuse": True}])
+def test_faster_steps_train_as_plain_ones_do(backend, options):
+    y, losses = bits(200, (8, 8)), []
+    for own in (options, {}):
+        vae = GaussianVAE((8, 8), 2, network="conv", backend=backend)
+        history = pv.fit(vae, y, steps=200, progress=False, **own)
+        assert history.mode.startswith(("CUDA graph", "compiled"))
+        losses.append(history.loss[-50:].mean())
+    assert losses[0] == pytest.approx(losses[1], abs=0.2)
+
+
+@pytest.mark.parametrize("backend", ["pyro"])
+def test_the_drop_in_equals_stock_svi(backend):
+    import test_drop_in as loops
+
+    def make():
+        return GaussianVAE(9, 2, hidden=8).to("cuda")
+
+    assert loops.both(lambda svi, _, i: svi.step(loops.Y[i].cuda()), make=make) == 22
+
+
+SHARING = """
+import numpy as np, ppl_vae as pv
+y = np.random.default_rng(0).random((256, 9)) < 0.1
+for backend in ("numpyro", "pyro", "numpyro"):
+    history = pv.fit(pv.models.GaussianVAE(9, backend=backend), y, steps=300)
+    assert history.device != "cpu" and history.elbo[-20:].mean() > -4
+import torch
+free, total = torch.cuda.mem_get_info()
+assert free > total / 2
+"""
+
+
+@pytest.mark.parametrize("backend", ["numpyro"])
+def test_both_back_ends_share_one_card_unasked(backend):
+    plain = {key: x for key, x in os.environ.items() if not key.startswith("XLA_")}
+    subprocess.run([sys.executable, "-c", SHARING], env=plain, check=True)
 
 
 def test_streamed_blocks_reach_the_captured_step(ppl):

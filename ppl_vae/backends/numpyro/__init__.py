@@ -1,5 +1,6 @@
 """The NumPyro back end, on jax."""
 
+import os
 from typing import Any
 
 import jax
@@ -108,4 +109,6 @@ def _factor(name: str, log_factor: Array, infer: dict[str, bool]) -> None:
 
 
 def backend() -> Backend:
+    # Or jax would take three quarters of a GPU on its first use, and leave torch the rest.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     return NumPyroBackend()
