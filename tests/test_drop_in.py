@@ -1,5 +1,6 @@
 """`pv.SVI` takes the steps that `pyro.infer.SVI` takes."""
 
+import copy
 import warnings
 
 import numpy as np
@@ -155,3 +156,77 @@ def test_what_cannot_be_traced_takes_stock_steps_and_says_why_once():
 @pytest.mark.parametrize("loss", [pv.ELBO(), pv.IWAE(3), pv.EMVAE(3, wake=0.5)])
 def test_our_objectives_and_families_are_traced(loss):
     assert both(plain, loss=lambda: loss, steps=14, make=lambda: GaussianVAE(9, 2, hidden=8)) == 6
+
+
+class Reading(Programs):
+    """`read(y, weight)` gives the KL's weight."""
+
+    def __init__(self, read):
+        super().__init__()
+        self.read = read
+
+    def model(self, y, weight):
+        super().model(y, self.read(y, weight))
+
+    def guide(self, y, weight):
+        super().guide(y, self.read(y, weight))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda y, weight: torch.tensor([weight]),
+        lambda y, weight: torch.Tensor([weight]),
+        lambda y, weight: round(weight, 2),
+        lambda y, weight: weight if isinstance(weight, float) else 1.0,
+        lambda y, weight: float(y.numpy().mean()),
+    ],
+)
+def test_a_value_that_a_trace_would_freeze_means_stock_steps(read):
+    def step(svi, _, index):
+        return svi.step(Y[index], 1 + index / 4)
+
+    with pytest.warns(pv.EagerWarning):
+        assert both(step, make=lambda: Reading(read), steps=12) == 0
+
+
+def test_two_losses_share_one_optimizer():
+    others = {}
+
+    def step(svi, programs, index):
+        def aside(y):
+            with pyro.plate("data", len(y)):
+                loc = pyro.module("all", programs).idle(y[:, :1])[:, 0]
+                pyro.sample("second", dist.Normal(loc, 1.0), obs=y[:, 1])
+
+        if svi not in others:
+            others[svi] = type(svi)(aside, lambda y: None, svi.optim, pyro.infer.Trace_ELBO())
+        return svi.step(Y[index]) + others[svi].step(Y[index])
+
+    assert both(step, steps=16) == 8
+
+
+def test_its_parts_may_be_replaced_and_it_may_be_copied():
+    def step(svi, programs, index):
+        if index == 10:
+            svi.optim = pyro.optim.SGD({"lr": 0.001})
+        return svi.step(Y[index])
+
+    assert both(step, steps=20) == 4
+    programs = Programs()
+    svi = pv.SVI(programs.model, programs.guide, adam())
+    for y in Y[:10]:
+        svi.step(y)
+    assert copy.deepcopy(svi).model.__self__ is not programs
+
+
+@pytest.mark.parametrize("value", [0.5, np.nan])
+def test_data_that_goes_bad_is_refused_and_changes_no_weight(value):
+    programs = Programs()
+    svi = pv.SVI(programs.model, programs.guide, adam(), pyro.infer.Trace_ELBO())
+    for y in Y[:10]:
+        svi.step(y)
+    before = programs.decoder.weight.clone()
+    with pytest.raises(ValueError, match="Expected"):
+        svi.step(Y[0].index_fill(0, torch.tensor(3), value))
+    assert torch.equal(programs.decoder.weight, before)

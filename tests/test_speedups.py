@@ -1,5 +1,6 @@
 """What makes a call fast leaves its result as it was, or changes only its rounding."""
 
+import dataclasses
 import shutil
 import subprocess
 import sys
@@ -99,14 +100,15 @@ def test_random_programs_survive_the_rewrites(seed):
         assert torch.equal(*results)
 
 
-def test_onednn_takes_in_bfloat16_biases_and_tanh():
+def test_onednn_keeps_a_tanh_in_float32_after_a_bfloat16_layer():
     def fn(x, w, b):
         with InBF16():
             mapped = torch.func.vmap(lambda rows: torch.nn.functional.linear(rows, w, b).tanh())
-            return mapped(x.view(4, 50, -1)), torch.nn.functional.linear(x, w.T, b)
+            return mapped(x.view(4, 75, -1)), torch.nn.functional.linear(x, w.T, b)
 
-    inputs = [torch.randn(shape) / 4 for shape in ((200, 150), (150, 150), (150,))]
+    inputs = [torch.randn(300, 150) / 8, torch.randn(150, 150) / 8, torch.full((150,), 4.0)]
     tuned = onednn.with_onednn(simplified(fn, *inputs))
+    torch.testing.assert_close(1 - tuned(*inputs)[0], 1 - fn(*inputs)[0], rtol=0.1, atol=1e-6)
     torch.testing.assert_close(list(tuned(*inputs)), list(fn(*inputs)), rtol=0.01, atol=0.01)
 
 
@@ -208,20 +210,34 @@ def test_a_second_call_compiles_nothing(backend, monkeypatch):
     assert counts[1] == counts[0] > 0
 
 
+@dataclasses.dataclass(slots=True)
+class Shift:
+    by: float = 0.0
+
+    def set(self, by):
+        self.by = float(by)
+
+
 def test_short_epochs_share_a_check_until_python_changes(fit):
     from test_fast_step import Y, bent_by
 
     def run(shift_at, **options):
-        shift = [0.0]
-        vae = bent_by(lambda mean, y: mean + shift[0])
-        change = lambda now: shift.__setitem__(0, float(now.step >= shift_at))  # noqa: E731
-        fit(vae, Y, steps=30, lr=0.01, callbacks=change, **options)
+        shift = Shift()
+        vae = bent_by(lambda mean, y: mean + shift.by)
+        fit(
+            vae,
+            Y,
+            steps=30,
+            lr=0.01,
+            callbacks=lambda now: shift.set(now.step >= shift_at),
+            **options,
+        )
         return weights_of(vae)
 
     real = traced.Traced.confirm
     with mock.patch.object(traced.Traced, "confirm", autospec=True, side_effect=real) as confirm:
         run(99)
-    assert confirm.call_count == 2
+    assert confirm.call_count == 3
     with pytest.warns(pv.EagerWarning, match="disagree"):
         assert_close(run(10), run(10, fast=False), 1e-6)
 

@@ -58,11 +58,11 @@ def run_on(cores: set[int], fn: Callable[..., Any], *arguments: Any) -> Any:
     return fn(*arguments)
 
 
-def _begin() -> float:
+def _begin(tf32: bool) -> float:
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
     if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
-        torch.set_float32_matmul_precision("high")  # TF32 for everybody, as is jax's default
+        torch.set_float32_matmul_precision("high" if tf32 else "highest")
     return time.perf_counter()
 
 
@@ -77,7 +77,7 @@ def _peak() -> float:
 def of_training(table: Table, name: str, train: Callable[[Lap], object], steps: int) -> Row:
     """The steady state is the median epoch after the first. An epoch has `steps` steps."""
     laps: list[tuple[float, float]] = []
-    started = _begin()
+    started = _begin(tf32=True)  # as is jax's default
     train(lambda loss: laps.append((float(loss), time.perf_counter())))
     whole = time.perf_counter() - started
     epoch = statistics.median(b[1] - a[1] for a, b in itertools.pairwise(laps))
@@ -89,7 +89,7 @@ def of_calls(
     table: Table, name: str, call: Callable[[], float], units: float, again: int = 2
 ) -> Row:
     """The steady state is the median call after the first. A call does `units` units."""
-    marks = [_begin()]
+    marks = [_begin(tf32=False)]
     for _ in range(1 + again):
         result = float(call())
         marks.append(time.perf_counter())

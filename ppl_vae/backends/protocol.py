@@ -189,6 +189,7 @@ class Effort(NamedTuple):
     fuse: bool | None
     calls: int
     """How often the whole run takes a gradient."""
+    last_step: int
 
 
 class Engine(Protocol):
@@ -304,6 +305,9 @@ class Backend(Protocol):
 
     def in_bf16(self) -> AbstractContextManager[Any]:
         """In the block, network layers multiply in bfloat16, and hand back float32."""
+
+    def in_tf32(self) -> AbstractContextManager[Any]:
+        """In the block, a GPU may round products as it does in training. No score belongs there."""
 
     def loop(self, times: int, body: Callable[[Array, Any], Any], state: Any) -> Any:
         """`state = body(i, state)` for each i below `times`; `body` holds no program statement."""

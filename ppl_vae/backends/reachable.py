@@ -66,7 +66,9 @@ def _children(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
         yield from (("self", thing.__self__), (path, thing.__func__))
     elif isinstance(thing, functools.partial):
         yield from ((path, part) for part in (thing.func, thing.args, thing.keywords))
-    elif isinstance(thing, dict | list | tuple):
+    elif isinstance(thing, property | staticmethod | classmethod):
+        yield path, thing.fget if isinstance(thing, property) else thing.__func__
+    elif isinstance(thing, dict | list | tuple | deque | set):
         if len(thing) <= MOST_ITEMS:
             items = thing.items() if isinstance(thing, dict) else enumerate(thing)
             yield from ((f"{path}.{key}", value) for key, value in items)
@@ -77,6 +79,14 @@ def _children(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
     elif not (isinstance(thing, types.ModuleType) or type(thing).__module__.startswith(OPAQUE)):
         yield f"{path}.__class__", type(thing)
         yield from ((f"{path}.{k}", v) for k, v in getattr(thing, "__dict__", {}).items())
+        yield from ((f"{path}.{key}", getattr(thing, key, None)) for key in _slots(type(thing)))
+
+
+@functools.lru_cache(1024)
+def _slots(cls: type) -> list[str]:
+    own = (base for base in cls.__mro__ if not _from_library(base.__module__))
+    members = (member for base in own for member in vars(base).items())
+    return [key for key, x in members if isinstance(x, types.MemberDescriptorType)]
 
 
 def reachable(programs: Iterable[Any], stop_at: type | tuple[()] = ()) -> Iterator[tuple[str, Any]]:
@@ -125,17 +135,17 @@ class Watch:
     def note(self) -> None:
         things = [thing for _, thing in reachable(self.programs)]
         self.tables = [table for thing in things if (table := _table(thing)) is not None]
-        self.others = [thing for thing in things if isinstance(thing, NO_TABLE)]
+        self.others = [x for x in things if isinstance(x, NO_TABLE) or _slots(x.__class__)]
         self.contents, self.values = self.read()
 
     def read(self) -> tuple[list[Any], list[Any]]:
         contents = list(itertools.chain.from_iterable(self.tables))
         values: list[Any] = list(map(len, self.tables))
         for thing in self.others:
-            if isinstance(thing, types.FunctionType | type):
-                contents += (child for _, child in _children("", thing))
-            else:
+            if isinstance(thing, np.ndarray | np.random.Generator):
                 values += python_state([thing], arrays=True)
+            else:
+                contents += (child for _, child in _children("", thing))
         return contents, values
 
     def change(self) -> str | None:
@@ -156,7 +166,7 @@ class Watch:
 
 def _table(thing: Any) -> Collection[Any] | None:
     """A live view of what an object holds."""
-    if isinstance(thing, dict | list):
+    if isinstance(thing, dict | list | deque | set):
         view = thing.values() if isinstance(thing, dict) else thing
         return view if len(thing) <= MOST_ITEMS else None
     hidden = isinstance(thing, (*NO_TABLE, types.ModuleType, types.MethodType)) or _is_array(thing)

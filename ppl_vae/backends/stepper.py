@@ -14,8 +14,8 @@ class ScriptLoss(NamedTuple):
     trained: frozenset[str]
 
 
-Prepare = Callable[[tuple[Any, ...], dict[str, Any]], ScriptLoss | str]
-"""From a step's arguments to its loss, or to the reason why it must stay a stock step."""
+Prepare = Callable[[tuple[Any, ...], dict[str, Any], bool], ScriptLoss | str]
+"""From a step's arguments, and whether to validate, to its loss or to why it must stay stock."""
 
 
 class Stepper(Protocol):

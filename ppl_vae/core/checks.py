@@ -22,7 +22,7 @@ def _holds(constraint: Any, value: Array) -> Array | None:
         return None
 
 
-def _outside_support(xp: Any, site: Site) -> Array:
+def outside_support(xp: Any, site: Site) -> Array:
     """For each entry of the value, whether it counts and is not finite or not in the support."""
     bad = ~xp.isfinite(site.value)
     try:
@@ -42,7 +42,7 @@ def measure_values(programs: Programs, batch: Batch) -> dict[str, Arrays]:
             unfit = xp.astype(~xp.isfinite(site.log_density), xp.float32)[None]
             fact = {"not finite": sum_to_plate(xp, site, unfit, programs.plate)[0]}
             if site.kind != "factor":
-                fact |= {"outside": _outside_support(xp, site), "value": site.value}
+                fact |= {"outside": outside_support(xp, site), "value": site.value}
             constraints = getattr(type(site.base), "arg_constraints", None)
             for key, constraint in constraints.items() if isinstance(constraints, dict) else ():
                 valid = _holds(constraint, vars(site.base)[key]) if key in vars(site.base) else None

@@ -89,4 +89,5 @@ class Reverse:
             loc, scale = self.step(z, x, at, rise, ancestral)
             return loc + scale * ppl.normal(z) if ancestral else loc, x
 
-        return ppl.loop(len(log_snr), advance, (z, z))[1]
+        with ppl.in_tf32():
+            return ppl.loop(len(log_snr), advance, (z, z))[1]

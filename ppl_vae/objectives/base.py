@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from ppl_vae.backends import Array, Arrays, Batch
+from ppl_vae.backends import Array, Batch
 from ppl_vae.backends.protocol import Store
 from ppl_vae.backends.site import Site, pad_right
 from ppl_vae.core.admitted import Admitted
@@ -127,9 +127,9 @@ class Objective(ABC):
         self, backend: str, key: Any, params: Any, model: Any, guide: Any, args: Any, kwargs: Any
     ) -> tuple[Array, Any]:
         script, ready = self.for_script(backend, model, guide, args, kwargs)
-        loss, buffers = ready.script_loss(script, key, params, args, kwargs)
+        loss, table = ready.script_loss(script, key, params, args, kwargs)
         store = script.runtime.store
-        return loss, store.hand_back(ready.trained(store), buffers)
+        return loss, store.hand_back(ready.trained(store), table.buffers)
 
     def for_script(
         self, backend: str, model: Any, guide: Any, args: Any, kwargs: Any
@@ -140,10 +140,9 @@ class Objective(ABC):
 
     def script_loss(
         self, script: Script, key: Any, params: Any, args: Any, kwargs: Any
-    ) -> tuple[Array, Arrays]:
+    ) -> tuple[Array, Table]:
         with script.running(key, params, args, kwargs) as (programs, batch):
-            loss, table = self.loss_and_table(programs, batch, Context())
-        return loss, table.buffers
+            return self.loss_and_table(programs, batch, Context())
 
     def trained(self, store: Store) -> list[str]:
         groups = self.groups() or {"all": tuple(store.weights)}

@@ -118,7 +118,7 @@ def fit(
     if state is None:
         state = start_state(vae, train, rule, recipe, team, simulated=data is None)
     runtime.column_names, runtime.rank = names, team.rank
-    effort = Effort(fast, fuse, recipe.steps * batches.accumulate)
+    effort = Effort(fast, fuse, recipe.steps * batches.accumulate, first_step + recipe.steps)
     loop = Loop(vae.ppl, make_engine(train, rule, recipe, state, team, effort), rule)
     scores = Validation(held_out, recipe, team)
     return Run(vae, train, recipe, loop, team, scores, keeper, callbacks).finish(progress)

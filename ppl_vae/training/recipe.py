@@ -118,6 +118,7 @@ def make_recipe(
         "clip": float(clip or 0),
         "early stopping": options.patience is not None,
         "seed": options.seed,
+        "precision": options.precision,
     }
     seed = derive_seed(options.seed, first_step)
     return Recipe(

@@ -1,13 +1,14 @@
 """`SVI`: the fast step, for a Pyro loop of one's own."""
 
+import math
+import operator
 from typing import Any
 
 from ppl_vae.backends import Array, Arrays, get_backend
 from ppl_vae.backends.protocol import Program
-from ppl_vae.backends.stepper import ScriptLoss, get_stepper
-from ppl_vae.errors import DataError, ProgramError
-from ppl_vae.objectives import ELBO
-from ppl_vae.objectives.stock import Stock, as_objective
+from ppl_vae.backends.stepper import ScriptLoss, Stepper, get_stepper
+from ppl_vae.core.checks import outside_support
+from ppl_vae.objectives import ELBO, Objective
 
 
 class SVI:
@@ -24,7 +25,14 @@ class SVI:
     def __init__(self, model: Program, guide: Program, optim: Any, loss: Any = None) -> None:
         self.model, self.guide, self.optim = model, guide, optim
         self.loss = ELBO() if loss is None else loss
-        self._stepper = get_stepper("pyro")(model, guide, optim, self.loss, self._prepare)
+        self._parts: tuple[Any, ...] = (None,) * 4
+
+    @property
+    def _stepper(self) -> Stepper:
+        parts = self.model, self.guide, self.optim, self.loss
+        if any(map(operator.is_not, parts, self._parts)):  # a script may replace any of them
+            self._parts, self._current = parts, get_stepper("pyro")(*parts, self._prepare)
+        return self._current
 
     def step(self, *args: Any, **kwargs: Any) -> float:
         """Take one gradient step on these arguments of the programs, and return the loss."""
@@ -39,24 +47,26 @@ class SVI:
         """How the last step ran: "stock" or "traced"."""
         return self._stepper.mode
 
-    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ScriptLoss | str:
-        try:
-            objective = as_objective(get_backend("pyro"), self.loss)
-        except TypeError:
-            return "a loss function of your own cannot be traced."
-        if isinstance(objective, Stock) and not objective.facts.plain:
+    def _prepare(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], validate: bool
+    ) -> ScriptLoss | str:
+        ppl = get_backend("pyro")
+        facts = ppl.stock_elbo(self.loss)
+        if not (isinstance(self.loss, Objective) or (facts and facts.plain)):
             return f"{type(self.loss).__name__} cannot be traced. Trace_ELBO and pv.ELBO() can."
-        try:
-            script, ready = objective.for_script("pyro", self.model, self.guide, args, kwargs)
-        except (ProgramError, DataError) as error:  # stock SVI has taken these programs so far
-            return str(error)
-        if isinstance(objective, Stock) and script.data.layout.marked:
+        objective = ELBO(facts.particles) if facts else self.loss
+        script, ready = objective.for_script("pyro", self.model, self.guide, args, kwargs)
+        if facts and script.data.layout.marked:
             return (
                 "Trace_ELBO draws the sites that are marked for enumeration. pv.ELBO() sums them."
             )
 
         def loss(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Array, Arrays]:
-            return ready.script_loss(script, None, {}, args, kwargs)
+            value, table = ready.script_loss(script, None, {}, args, kwargs)
+            for site in table.model.values() if facts and validate else ():
+                if site.kind == "observed":  # NaN hands the step to Pyro, which raises
+                    value = value + ppl.xp.where(outside_support(ppl.xp, site).any(), math.nan, 0.0)
+            return value, table.buffers
 
         store = script.runtime.store
         return ScriptLoss(loss, store, frozenset(ready.trained(store)))

@@ -69,6 +69,9 @@ class NumPyroBackend:
     def record(self, name: str, value: Array) -> None:
         numpyro.deterministic(RECORD + name, jax.lax.stop_gradient(value))
 
+    def in_tf32(self) -> Any:
+        return jax.default_matmul_precision("default")
+
     def mask(self, mask: Array) -> Any:
         return numpyro.handlers.mask(mask=mask)
 

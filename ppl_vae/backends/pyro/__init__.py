@@ -14,7 +14,7 @@ from ppl_vae.backends.protocol import Array, Backend
 from ppl_vae.backends.pyro import density, kernels, loops, params, sites, stock, team, transforms
 from ppl_vae.backends.pyro.engine import PyroEngine
 from ppl_vae.backends.pyro.optimizers import make_optimizer
-from ppl_vae.backends.pyro.precision import InBF16
+from ppl_vae.backends.pyro.precision import InBF16, in_tf32
 from ppl_vae.backends.pyro.store import PyroStore
 from ppl_vae.backends.site import DIVERGENCE, PENALTY, RECORD, refuse_outer_handler
 
@@ -37,6 +37,7 @@ class PyroBackend:
     point_estimate = staticmethod(sites.point_estimate)
     vectorize = staticmethod(transforms.vectorize)
     in_bf16 = staticmethod(InBF16)
+    in_tf32 = staticmethod(in_tf32)
     lgamma = staticmethod(torch.lgamma)
     scan = staticmethod(transforms.scan)
     join = staticmethod(team.join)

@@ -22,6 +22,8 @@ class LogProb(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
         logits, x = ctx.saved_tensors
         by_x = gradient * logits if ctx.needs_input_grad[1] else None
+        if torch.is_grad_enabled():  # for a second derivative
+            return (x - torch.sigmoid(logits)) * gradient, by_x
         return torch.sigmoid(logits).sub_(x).mul_(-_compact(gradient)), by_x
 
     @staticmethod
@@ -64,4 +66,5 @@ def log_prob(logits: Tensor, x: Tensor) -> Tensor:
 
 
 def row_sums(logits: Tensor, x: Tensor, group: int) -> Tensor:
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))  # as after an autocast
     return RowSums.apply(*torch.broadcast_tensors(logits, x.to(logits.dtype)), group)

@@ -98,7 +98,8 @@ class PyroEngine:
     def check_is_due(self, steps: int) -> bool:
         """A check costs several steps, so short stretches share one while Python stands still."""
         self.unchecked += steps
-        calm = self.unchecked < self.chunk and self.watch and not self.watch.change()
+        last = int(self.state.counter) + steps >= self.effort.last_step
+        calm = self.unchecked < self.chunk and not last and self.watch and not self.watch.change()
         if self.gradient.graph is None or calm:
             return False
         self.unchecked, self.watch = 0, Watch(self.gradient.programs)
@@ -138,8 +139,7 @@ class PyroEngine:
         fuse, calls = self.effort.fuse, self.effort.calls
         if fuse or (fuse is None and self.gradient.repays_fusing(calls)):
             self.with_inputs(self.gradient.fuse, rows, row_mask, rates)
-        alone_on_gpu = self.device.type == "cuda" and self.team.size == 1
-        if self.gradient.graph and alone_on_gpu and not self.native_optimizers():
+        if self.gradient.can_be_captured() and self.team.size == 1 and not self.native_optimizers():
             saved, inputs = self.snapshot(), (rows, row_mask, rates)
 
             def metrics_of(step: Callable[..., Tensor]) -> Tensor:

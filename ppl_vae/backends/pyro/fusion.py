@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from ppl_vae.backends.pyro.graph import is_view
-from ppl_vae.backends.pyro.onednn import onednn_product
+from ppl_vae.backends.pyro.onednn import onednn_product, onednn_tanh
 
 # Fixed estimates for a GPU, so that a run never depends on a clock.
 SAVED_A_KERNEL, SAVED_A_VALUE = 1.5e-6, 2e-12
@@ -42,5 +42,7 @@ def fused(module: GraphModule) -> Callable[..., Any]:
     for node in graph.nodes:
         if node.target is onednn_product:
             node.target = torch.ops.ppl_vae.product.default
+        elif node.target is onednn_tanh:
+            node.target = torch.ops.aten.tanh.default
     options = {"fallback_random": True}
     return torch.compile(GraphModule(module, graph), fullgraph=True, dynamic=False, options=options)

@@ -62,7 +62,7 @@ def _changing(graph: Graph) -> set[Node]:
 def _layout(node: Node) -> Any:
     x = node.meta.get("val")
     dense = isinstance(x, Tensor) and x.layout is torch.strided
-    return (x.shape, x.stride(), x.storage_offset(), x.dtype, x.is_conj()) if dense else node
+    return (x.shape, x.stride(), x.storage_offset(), x.dtype) if dense else node
 
 
 def _unchanged(node: Node) -> Node:
@@ -73,7 +73,7 @@ def _unchanged(node: Node) -> Node:
     if neutral and not node.kwargs and _layout(node) == _layout(node.all_input_nodes[0]):
         return node.all_input_nodes[0]
     earliest = source = node
-    while is_view(source):
+    while is_view(source) and _family(source) not in (aten._conj, aten._neg_view):
         source = source.all_input_nodes[0]
         if _layout(source) == _layout(node):
             earliest = source
@@ -124,6 +124,10 @@ def fold_constants(module: GraphModule) -> GraphModule:
     graph.eliminate_dead_code(must_stay)
     module.recompile()
     return module
+
+
+def is_folded(node: Node) -> bool:
+    return node.op == "get_attr" and str(node.target).startswith("_folded_")
 
 
 def _constant(module: GraphModule, node: Node, known: dict[Node, Tensor]) -> Tensor | None:

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ppl_vae.backends.pyro.replay import WARM_UP, on_stream_of
 from ppl_vae.backends.pyro.transforms import under_vmap
 from ppl_vae.errors import EagerWarning
-
-WARM_UP = 3
 
 
 def loop(times: int, body: Callable[[Tensor, Any], Any], state: Any) -> Any:
@@ -33,7 +32,7 @@ def loop(times: int, body: Callable[[Tensor, Any], Any], state: Any) -> Any:
 
 def _replayed(body: Callable[[Tensor, Any], Any], index: Tensor, state: Any, times: int) -> Any:
     graph, state = torch.cuda.CUDAGraph(), tree_map(torch.clone, state)
-    with torch.cuda.device(index.device):
+    with on_stream_of(index):
         with torch.cuda.graph(graph):
             for held, new in zip(*map(tree_leaves, (state, body(index, state))), strict=True):
                 held.copy_(new)

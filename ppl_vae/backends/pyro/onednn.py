@@ -11,12 +11,17 @@ from ppl_vae.backends.pyro.graph import must_stay
 aten = torch.ops.aten
 VIEWS = (aten.view.default, aten._unsafe_view.default)
 SMALLEST_ONEDNN_PRODUCT = 2**21
+SMALLEST_TANH = 2**15
 
 
 def onednn_product(
     left: Tensor, right: Tensor, bias: Tensor | None = None, then: str = "none"
 ) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(left, _dense(right).T, bias, then, [], "")
+
+
+def onednn_tanh(x: Tensor) -> Tensor:
+    return x.reshape(-1).to_mkldnn().tanh_().to_dense().view(x.shape)
 
 
 def _dense(matrix: Tensor) -> Tensor:
@@ -45,6 +50,15 @@ def with_onednn(module: GraphModule) -> GraphModule:
     for node in graph.find_nodes(op="call_function", target=onednn_product):
         _take_in_tanh(node)
     graph.eliminate_dead_code(must_stay)
+    for node in graph.find_nodes(op="call_function", target=aten.tanh.default):
+        x = node.meta["val"]
+        if (
+            x.is_cpu
+            and x.dtype == torch.float32
+            and x.numel() >= SMALLEST_TANH
+            and x.is_contiguous()
+        ):
+            node.target = onednn_tanh
     return GraphModule(module, graph)
 
 
@@ -80,13 +94,8 @@ def _take_in_bias(product: Node) -> None:
 def _take_in_tanh(product: Node) -> None:
     """MKL's tanh takes ten times as long as oneDNN's on those CPUs."""
     last = product
-    while len(last.users) == 1 and _keeps_values(next(iter(last.users))):
+    while len(last.users) == 1 and next(iter(last.users)).target in VIEWS:
         last = next(iter(last.users))
     if [user.target for user in last.users] == [aten.tanh.default]:
         product.kwargs = {"then": "tanh"}
         next(iter(last.users)).replace_all_uses_with(last)
-
-
-def _keeps_values(node: Node) -> bool:
-    widens = node.target is aten._to_copy.default and node.kwargs == {"dtype": torch.float32}
-    return widens or node.target in VIEWS

@@ -11,6 +11,7 @@ from torch.optim.adam import adam
 from torch.utils._pytree import tree_leaves
 
 from ppl_vae.backends.protocol import Arrays, Exported, Optimizer
+from ppl_vae.backends.reachable import switched
 
 ADAM_SETTINGS, ADAM_STATE = (
     ("lr", "betas", "eps", "weight_decay"),
@@ -118,15 +119,14 @@ def step_together(optim: Any, gradients: dict[Tensor, Tensor]) -> None:
     alike: dict[Any, list[tuple[Tensor, dict[str, Tensor]]]] = {}
     others = []
     for weight, gradient in gradients.items():
-        own, weight.grad = optim.optim_objs.get(weight), None
+        own = optim.optim_objs.get(weight)
         if type(optim) is pyro.optim.PyroOptim and _is_plain_adam(own, optim.grad_clip.get(weight)):
             settings = tuple(own.param_groups[0][key] for key in ADAM_SETTINGS)
             alike.setdefault((weight.device, weight.dtype, *settings), []).append(
                 (weight, own.state[weight])
             )
         else:
-            weight.grad = gradient.clone()  # optimizers clip in place
-            others.append(weight)
+            others.append((weight, "grad", gradient.clone()))  # optimizers clip in place
     for (device, _, rate, (beta1, beta2), eps, decay), pairs in alike.items():
         weights = [weight for weight, _ in pairs]
         first, second, steps = ([state[key] for _, state in pairs] for key in ADAM_STATE)
@@ -137,9 +137,8 @@ def step_together(optim: Any, gradients: dict[Tensor, Tensor]) -> None:
                 amsgrad=False, maximize=False,
                 lr=rate, beta1=beta1, beta2=beta2, eps=eps, weight_decay=decay,
             )  # fmt: skip
-    optim(others)
-    for weight in others:
-        weight.grad = None
+    with switched(others, setattr):
+        optim([weight for weight, _, _ in others])
 
 
 def _is_plain_adam(optimizer: Any, clip: Any) -> bool:

@@ -1,6 +1,7 @@
 """Network layers in bfloat16; see `Backend.in_bf16`."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
+
+from ppl_vae.backends.reachable import switched
 
 LAYERS = {
     functional.linear,
@@ -31,6 +34,11 @@ class InBF16(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         args, kwargs = tree_map_only(Tensor, _lowered, (args, kwargs or {}))
         return func(*args, **kwargs).float()
+
+
+def in_tf32() -> AbstractContextManager[None]:
+    flags = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)
+    return switched([(flag, "fp32_precision", "tf32") for flag in flags], setattr)
 
 
 def _lowered(x: Tensor) -> Tensor:

@@ -1,12 +1,20 @@
 """Recording a function's GPU kernels once, and launching them all by one call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 WARM_UP = 3
+
+
+@contextmanager
+def on_stream_of(tensor: Tensor) -> Iterator[None]:
+    """It also puts the stream back after a failed capture, as `torch.cuda.graph` does not."""
+    with torch.cuda.device(tensor.device), torch.cuda.stream(torch.cuda.current_stream()):
+        yield
 
 
 class Replayed:
@@ -17,7 +25,7 @@ class Replayed:
 
     def __init__(self, fn: Callable[..., Any], held: list[Tensor]) -> None:
         self.held, self.graph = held, torch.cuda.CUDAGraph()
-        with torch.cuda.device(held[0].device):
+        with on_stream_of(held[0]):
             stream = torch.cuda.Stream()
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):  # libraries must set themselves up before a capture

@@ -1,103 +1,24 @@
 """The steps of a user's own Pyro loop: stock ones at first, and then a trace of them."""
 
 import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 import pyro
 import torch
-from pyro.util import warn_if_nan
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ppl_vae.backends.protocol import Arrays, Program
-from ppl_vae.backends.pyro.optimizers import step_together
-from ppl_vae.backends.pyro.replay import Replayed
-from ppl_vae.backends.pyro.traced import Traced, apart
+from ppl_vae.backends.protocol import Program
+from ppl_vae.backends.pyro.form import Form
 from ppl_vae.backends.reachable import SCALARS, Watch
-from ppl_vae.backends.stepper import Prepare, ScriptLoss
+from ppl_vae.backends.stepper import Prepare
 from ppl_vae.errors import EagerWarning
 
 STOCK_STEPS = 8
-STEPS_BETWEEN_CHECKS = 256
 MOST_FORMS, MOST_TRACES = 256, 16
 MOST_RESTARTS = 64
-
-
-class Form:
-    """The trace for arguments of one form, with all that must stay as it is for it to hold."""
-
-    def __init__(
-        self, script: ScriptLoss, sources: tuple[Any, ...], leaves: list[Any], structure: Any,
-        varying: Iterable[int],
-    ) -> None:  # fmt: skip
-        self.store: Any = script.store
-        self.trained, self.steps = script.trained & self.store.sites.used.keys(), 0
-        self.places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) or i in varying]
-        fixed = [None if i in self.places else x for i, x in enumerate(leaves)]
-
-        def gradient(weights: Arrays, buffers: Arrays, given: list[Tensor]) -> Any:
-            inputs = dict(enumerate(fixed)) | dict(zip(self.places, given, strict=True))
-            with torch.enable_grad():
-                loss, buffers = script.loss(*tree_unflatten(inputs.values(), structure))
-                found = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
-            gradients = {n: x for n, x in zip(weights, found, strict=True) if x is not None}
-            return {"loss": loss.detach()}, gradients, buffers
-
-        self.traced = Traced(gradient, sources, self.store.device)
-        self.call: Callable[..., Any] = self.traced
-        inputs = self.inputs(leaves)
-        self.traced.repeatably(self.traced.trace, *inputs[:2], list(map(apart, inputs[2])))
-        self.traced.confirm(*inputs)
-        self.capture(inputs)
-        self.watch = Watch(sources)
-
-    def inputs(self, leaves: list[Any]) -> tuple[Arrays, Arrays, list[Tensor]]:
-        given = [leaves[place] for place in self.places]
-        store = self.store
-        given = [x if isinstance(x, Tensor) else store.place(torch.tensor(x)) for x in given]
-        return store.weights, store.buffers, [x.contiguous() for x in given]
-
-    def capture(self, inputs: tuple[Arrays, Arrays, list[Tensor]]) -> None:
-        held, structure = tree_flatten((*inputs[:2], [x.clone() for x in inputs[2]]))
-        if not (self.traced.graph and all(x.is_cuda for x in held)):
-            return
-
-        def flat(*leaves: Tensor) -> Any:
-            return self.traced(*tree_unflatten(leaves, structure))
-
-        try:
-            replayed = self.traced.repeatably(Replayed, flat, [x.detach() for x in held])
-            self.call = lambda *inputs: replayed(*(x.detach() for x in tree_flatten(inputs)[0]))
-        except RuntimeError as error:  # some kernels read the host
-            reason = str(error).partition("\n")[0]
-            warnings.warn(f"Running without a CUDA graph: {reason}.", EagerWarning, stacklevel=2)
-
-    def step(self, leaves: list[Any], optim: Any) -> float | None:
-        """The loss, or None if the trace has proved wrong and nothing was done."""
-        inputs, self.steps = self.inputs(leaves), self.steps + 1
-        if self.steps % STEPS_BETWEEN_CHECKS == 0 and self.traced.confirm(*inputs):
-            due = self.traced.repays_fusing(self.steps)
-            if due and not self.traced.repays_fusing(self.steps - STEPS_BETWEEN_CHECKS):
-                self.traced.fuse(*inputs)
-                self.capture(inputs)
-        if self.traced.graph is None:
-            return None
-        loss, gradients, buffers = self.call(*inputs)
-        self.store.assign(buffers)
-        weights, ours = inputs[0], {}
-        for name, gradient in gradients.items():
-            weight = weights[name]
-            gradient = gradient if weight.grad is None else weight.grad + gradient
-            if name in self.trained:
-                ours[weight] = gradient
-            else:  # for an optimizer of the script's own
-                weight.grad = gradient.clone()
-        step_together(optim, ours)
-        value = loss["loss"].item()
-        warn_if_nan(value, "loss")
-        return value
 
 
 @dataclass
@@ -122,10 +43,18 @@ class Stepper:
     ) -> None:
         self.stock, self.prepare = pyro.infer.SVI(model, guide, optim, loss), prepare
         # A VAE's programs hide what they wrap from a watch.
-        self.sources = (model, guide, *(getattr(p, "__wrapped__", None) for p in (model, guide)))
+        self.sources = (
+            model,
+            guide,
+            loss,
+            *(getattr(p, "__wrapped__", None) for p in (model, guide)),
+        )
         self.seen: dict[Hashable, Seen] = {}
         self.restarts = 0
         self.mode = "stock"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"seen": {}}
 
     def step(self, *args: Any, **kwargs: Any) -> float:
         leaves, structure = tree_flatten((args, kwargs))
@@ -135,7 +64,7 @@ class Stepper:
         return self.stock.step(*args, **kwargs) if loss is None else loss
 
     def form_for(self, leaves: list[Any], structure: Any) -> Form | None:
-        key = (structure, tuple(map(_form_of, leaves)))
+        key = (structure, pyro.infer.is_validation_enabled(), tuple(map(_form_of, leaves)))
         settings = [None if isinstance(x, Tensor) else x for x in leaves]
         seen = self.seen[key] = self.seen.pop(key, None) or Seen(settings)
         if len(self.seen) > MOST_FORMS:
@@ -150,13 +79,23 @@ class Stepper:
         sources = (*self.sources, *(x for x in settings if not isinstance(x, SCALARS)))
         traces = sum(other.form is not None for other in self.seen.values()) if not seen.form else 0
         if seen.form is None and traces < MOST_TRACES and self.has_settled(seen, sources):
-            script = self.prepare(*tree_unflatten(leaves, structure))
-            if isinstance(script, str):
-                warnings.warn(f"Taking stock steps: {script}", EagerWarning, stacklevel=4)
-            else:
-                seen.form = Form(script, sources, leaves, structure, seen.varying)
+            seen.form = self.traced(sources, leaves, structure, seen.varying)
             seen.refused = seen.form is None or seen.form.traced.graph is None
         return seen.form
+
+    def traced(
+        self, sources: tuple[Any, ...], leaves: list[Any], structure: Any, varying: set[int]
+    ) -> Form | None:
+        try:
+            script = self.prepare(
+                *tree_unflatten(leaves, structure), pyro.infer.is_validation_enabled()
+            )
+            if not isinstance(script, str):
+                return Form(script, sources, leaves, structure, varying)
+        except Exception as error:  # stock steps have taken these programs so far
+            script = f"{type(error).__name__}: {error}"
+        warnings.warn(f"Taking stock steps: {script}", EagerWarning, stacklevel=6)
+        return None
 
     def has_settled(self, seen: Seen, sources: tuple[Any, ...]) -> bool:
         """A trace freezes Python values, so it waits until they have stood still for a while."""

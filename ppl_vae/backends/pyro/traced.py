@@ -19,7 +19,7 @@ from torch.utils._pytree import (
 
 from ppl_vae.backends.protocol import Program
 from ppl_vae.backends.pyro import fusion
-from ppl_vae.backends.pyro.graph import fold_constants, merge_repeats
+from ppl_vae.backends.pyro.graph import fold_constants, is_folded, merge_repeats
 from ppl_vae.backends.pyro.onednn import with_onednn
 from ppl_vae.backends.pyro.transforms import forked, generators, reseed
 from ppl_vae.backends.reachable import python_state
@@ -27,7 +27,7 @@ from ppl_vae.errors import EagerWarning
 
 # Kernels that add in a varying order keep even two eager runs from being equal on a GPU.
 TOLERANCE = {"cpu": 1e-6, "cuda": 1e-4}
-FUSED_TOLERANCE = 0.03  # another order of sums may flip a ReLU, or the last bit of a bfloat16
+LOOSE_TOLERANCE = 0.03  # another order of sums may flip a ReLU, or the last bit of a bfloat16
 
 
 # Once glibc has freed a block this large, it keeps smaller ones for reuse. Until then it hands a
@@ -67,6 +67,8 @@ def first_difference(ours: Any, reference: Any, tolerance: float | None = None) 
 
 def apart(x: Tensor) -> Tensor:
     """Other values to trace on than the check's, so that any frozen into the trace show."""
+    if x.ndim == 0 and x.is_floating_point():
+        return 0.75 * x + 0.13
     return x.roll(1, 0) if x.ndim and x.is_contiguous() else x.clone()
 
 
@@ -89,11 +91,13 @@ class Traced:
         with torch.enable_grad():  # or an LSTM's kernel keeps nothing for its backward pass
             return tree_unflatten(graph(*leaves), self.output_spec)
 
-    def trace(self, *inputs: Any) -> None:
+    def trace(self, *inputs: Any, fn: Callable[..., Any] | None = None) -> None:
+        """`fn` is a version of the function to trace in its place."""
         leaves, input_spec = tree_flatten(inputs)
 
         def flat(*leaves: Tensor) -> list[Tensor]:
-            outputs, self.output_spec = tree_flatten(self.fn(*tree_unflatten(leaves, input_spec)))
+            result = (fn or self.fn)(*tree_unflatten(leaves, input_spec))
+            outputs, self.output_spec = tree_flatten(result)
             return outputs
 
         before = _host_state(self.programs)
@@ -117,8 +121,7 @@ class Traced:
             return
         compiled = fusion.fused(self.module)
         try:
-            results = [self.repeatably(self.replay, fn, inputs) for fn in (compiled, self.tuned)]
-            where = first_difference(results[0], results[1], FUSED_TOLERANCE)
+            where = self.difference(lambda *inputs: self.replay(compiled, inputs), *inputs)
             fault = where and f"they disagree with the trace on {where}"
         except Exception as error:  # as on a machine without a C++ compiler
             fault = _first_sentence(error)
@@ -126,6 +129,18 @@ class Traced:
             warnings.warn(f"Running without fused kernels: {fault}.", EagerWarning, stacklevel=2)
         else:
             self.tuned, self.fused = compiled, True
+
+    def difference(self, other: Callable[..., Any], *inputs: Any) -> str | None:
+        """Where another way to run the graph departs from it by more than rounding."""
+        results = (self.repeatably(fn, *inputs) for fn in (other, self))
+        return first_difference(next(results), next(results), LOOSE_TOLERANCE)
+
+    def can_be_captured(self) -> bool:
+        """A CUDA graph would freeze a number on the host, which only a constant can bear."""
+        if self.graph is None or self.device.type != "cuda":
+            return False
+        nodes = (node for node in self.module.graph.nodes if not is_folded(node))
+        return not any(getattr(node.meta.get("val"), "is_cpu", False) for node in nodes)
 
     def repeatably(self, fn: Callable[..., Any], *inputs: Any) -> Any:
         """Call `fn` on the same noise each time, and leave the generators where they were."""
