@@ -16,8 +16,8 @@ from ppl_vae.likelihoods.signals import SIGNALS
 from ppl_vae.models.chain import MOST_UNROLLED_LEVELS, Chain, no_latents
 from ppl_vae.models.family import Conditioning, Family, refuse
 from ppl_vae.nets import schedules
+from ppl_vae.nets.arithmetic import constant
 from ppl_vae.nets.denoisers import Steering, make_denoiser
-from ppl_vae.nets.heads import constant
 from ppl_vae.nets.reverse import Reverse
 from ppl_vae.vae import Bound
 

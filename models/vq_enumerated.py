@@ -12,8 +12,8 @@ from ppl_vae.backends import Array
 from ppl_vae.backends.density import Density
 from ppl_vae.core.enumeration import MOST_STATES
 from ppl_vae.likelihoods.averages import gain_over_first
+from ppl_vae.nets.arithmetic import constant
 from ppl_vae.nets.classes import ENUMERATE
-from ppl_vae.nets.heads import constant
 
 if TYPE_CHECKING:
     from ppl_vae.models.vq_programs import VQPrograms

@@ -9,6 +9,7 @@ from ppl_vae.backends import Array, Backend
 from ppl_vae.backends.density import Density
 from ppl_vae.errors import require_count
 from ppl_vae.likelihoods.base import Likelihood
+from ppl_vae.nets.arithmetic import gumbel
 
 
 class CategoricalValues(Density):
@@ -28,8 +29,7 @@ class CategoricalValues(Density):
 
     def draw(self, shape: tuple[int, ...]) -> Array:
         xp, logits = self.ppl.xp, self.ppl.xp.broadcast_to(self.logits, (*shape, self.classes))
-        gumbel = -xp.log(-xp.log(self.ppl.uniform(logits)))
-        return xp.astype(xp.argmax(logits + gumbel, axis=-1), logits.dtype)
+        return xp.astype(xp.argmax(logits + gumbel(self.ppl, logits), axis=-1), logits.dtype)
 
     def mean(self) -> Array:
         """The likeliest class."""

@@ -11,7 +11,7 @@ from ppl_vae.backends.calculus import get_calculus
 from ppl_vae.backends.density import Density
 from ppl_vae.likelihoods.base import GAIN, Likelihood
 from ppl_vae.likelihoods.stirling import HALF_LOG_TAU, deviance, stirling_error
-from ppl_vae.nets.heads import bounded, clipped
+from ppl_vae.nets.arithmetic import bounded, clipped
 
 LARGEST_LOG = 80.0
 LARGEST_DRAWN_RATE = 1e9  # jax draws 32-bit counts

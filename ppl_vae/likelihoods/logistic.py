@@ -10,7 +10,7 @@ from ppl_vae.backends import Array, Backend
 from ppl_vae.backends.density import Density
 from ppl_vae.errors import require_count
 from ppl_vae.likelihoods.base import Likelihood
-from ppl_vae.nets.heads import bounded, clipped
+from ppl_vae.nets.arithmetic import bounded, clipped, gumbel
 
 WHITE = 255
 MIDDLE = WHITE / 2
@@ -82,20 +82,17 @@ class DiscretizedLogistic(Density):
     def draw(self, shape: tuple[int, ...]) -> Array:
         xp, components = self.ppl.xp, self.loc.shape[-1]
 
-        def uniform(last: int) -> Array:
-            blank = xp.zeros((*shape, last), dtype=self.loc.dtype, device=device(self.loc))
-            return self.ppl.uniform(blank)
+        def blank(last: int) -> Array:
+            return xp.zeros((*shape, last), dtype=self.loc.dtype, device=device(self.loc))
 
         def drawn(_: int | None, loc: Array, log_scale: Array) -> Array:
-            u = uniform(1)
+            u = self.ppl.uniform(blank(1))
             value = loc + xp.exp(log_scale) * (xp.log(u) - xp.log1p(-u))
             return xp.round(clipped(xp, value, 0, WHITE))
 
-        gumbel = self.log_weights - xp.log(-xp.log(uniform(components)))
-        chosen = xp.argmax(gumbel, axis=-1)
-        return self.ppl.nn.pick(
-            self.by_channel(drawn), chosen[..., None] if self.event_shape else chosen
-        )
+        chosen = xp.argmax(self.log_weights + gumbel(self.ppl, blank(components)), axis=-1)
+        chosen = chosen[..., None] if self.event_shape else chosen
+        return self.ppl.nn.pick(self.by_channel(drawn), chosen)
 
     def mean(self) -> Array:
         """Before rounding; a channel's loc takes the means of the channels before it."""

@@ -8,8 +8,8 @@ import numpy as np
 from ppl_vae.backends import Array
 from ppl_vae.backends.calculus import get_calculus
 from ppl_vae.errors import ProgramError, require_choice, require_count
+from ppl_vae.nets.arithmetic import positive
 from ppl_vae.nets.flows import CouplingFlow
-from ppl_vae.nets.heads import positive
 from ppl_vae.nets.layers import Layer
 
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppl_vae.backends import Array
+from ppl_vae.nets.arithmetic import bounded
 from ppl_vae.nets.cells import Canvas, Cell, Grid, Upsample, downsample
-from ppl_vae.nets.heads import bounded
 from ppl_vae.nets.layers import Layer, Linear
 
 # Vahdat and Kautz's soft clamp, which keeps a deep stack of Normals finite.

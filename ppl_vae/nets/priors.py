@@ -8,7 +8,7 @@ import numpy as np
 
 from ppl_vae.backends import Array, Backend
 from ppl_vae.errors import require_choice, require_count
-from ppl_vae.nets.heads import positive
+from ppl_vae.nets.arithmetic import positive
 from ppl_vae.nets.layers import MOST_WEIGHTS, Layer
 
 # Adam moves a weight by about its rate each step; without a gain a prior lags the networks.

@@ -8,7 +8,7 @@ import numpy as np
 from array_api_compat import device
 
 from ppl_vae.backends import Array, Arrays, Backend
-from ppl_vae.nets.heads import constant, straight_through
+from ppl_vae.nets.arithmetic import constant, straight_through
 from ppl_vae.nets.layers import MOST_WEIGHTS, Layer
 
 UNSEEN = 2.0**-20

@@ -8,7 +8,7 @@ import numpy as np
 from ppl_vae.backends import Array, Backend
 from ppl_vae.backends.site import pad_right
 from ppl_vae.errors import ProgramError
-from ppl_vae.nets.heads import clipped, constant, straight_through
+from ppl_vae.nets.arithmetic import clipped, constant, straight_through
 from ppl_vae.nets.schedules import signal_and_noise
 
 

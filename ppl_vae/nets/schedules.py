@@ -9,7 +9,7 @@ from array_api_compat import device
 from ppl_vae.backends import Array, Backend
 from ppl_vae.backends.site import pad_right
 from ppl_vae.errors import require_choice
-from ppl_vae.nets.heads import constant
+from ppl_vae.nets.arithmetic import constant
 
 KNOTS = 1000
 WIDEST_LOG_SNR = 25.0

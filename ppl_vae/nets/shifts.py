@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ppl_vae.backends import Array, Backend
-from ppl_vae.nets.heads import bounded
+from ppl_vae.nets.arithmetic import bounded
 from ppl_vae.nets.layers import Linear
 from ppl_vae.nets.priors import MixturePrior
 

@@ -9,6 +9,7 @@ from array_api_compat import device
 from ppl_vae.backends import Array, Backend
 from ppl_vae.backends.density import Density
 from ppl_vae.errors import ProgramError
+from ppl_vae.nets.arithmetic import gumbel
 from ppl_vae.nets.transformer import Transformer
 
 BLANK = -1
@@ -22,7 +23,7 @@ def draw_token(ppl: Backend, logits: Array, temperature: float = 1, top_k: int =
         least = xp.sort(logits, axis=-1)[..., -top_k, None]
         logits = xp.where(logits < least, -math.inf, logits)
     if temperature:
-        logits = logits - temperature * xp.log(-xp.log(ppl.uniform(logits)))
+        logits = logits + temperature * gumbel(ppl, logits)
     return xp.argmax(logits, axis=-1)
 
 
