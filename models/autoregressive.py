@@ -13,6 +13,7 @@ from ppl_vae.core.sampling import MOST_DRAWN_VALUES
 from ppl_vae.errors import ProgramError, require_count, require_number
 from ppl_vae.models.chain import MOST_UNROLLED_LEVELS, Chain, no_latents
 from ppl_vae.models.family import refuse
+from ppl_vae.nets.arguments import seeded
 from ppl_vae.nets.tokens import BLANK, OneMoreToken, Predictor
 from ppl_vae.nets.transformer import Transformer
 from ppl_vae.vae import Bound
@@ -69,7 +70,7 @@ class Autoregressive(Chain):
                 "dropout. Otherwise leave start= out."
             )
         self.first = self.vocab if start is None else require_count("start", start, least=0)
-        rng = np.random.default_rng(require_count("seed", seed, least=0))
+        rng = seeded(seed)
         if decoder is None:
             decoder = Transformer(rng, self.vocab, self.length, width, depth, heads)
         self.decoder, self.footprint = decoder, self.length * max(self.vocab, 3 * width)

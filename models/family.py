@@ -17,8 +17,9 @@ from ppl_vae.errors import DataError
 from ppl_vae.likelihoods import Likelihood, get_likelihood
 from ppl_vae.models.conditions import Condition
 from ppl_vae.nets import Linear
+from ppl_vae.nets.arguments import read_sizes
 from ppl_vae.nets.classes import joined
-from ppl_vae.nets.pairs import Networks, read_sizes
+from ppl_vae.nets.pairs import Networks
 from ppl_vae.nets.shifts import make_shift
 from ppl_vae.vae import VAE
 

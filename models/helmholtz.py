@@ -1,18 +1,16 @@
 """The Helmholtz machine of Dayan, Hinton, Neal and Zemel (1995)."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ppl_vae.backends import Array
-from ppl_vae.errors import require_count
 from ppl_vae.likelihoods import Likelihood
 from ppl_vae.models.chain import Chain
 from ppl_vae.models.family import Conditioning, Family
 from ppl_vae.nets import MLP
-from ppl_vae.nets.pairs import read_sizes
+from ppl_vae.nets.arguments import read_sizes, require_axes, seeded
 
 
 class HelmholtzMachine(Family, Chain):
@@ -39,19 +37,23 @@ class HelmholtzMachine(Family, Chain):
         seed: int = 0,
     ) -> None:
         self.declare(shape, likelihood, missing, condition)
-        self.layers = read_sizes("layers", layers)
-        if not (self.shape and self.layers):
-            raise ValueError("shape and layers each need at least one entry.")
-        rng = np.random.default_rng(require_count("seed", seed, least=0))
-        steps = list(itertools.pairwise([self.encoder_shape, *((size,) for size in self.layers)]))
-        self.up = [MLP(rng, below, (), above, "sigmoid") for below, above in steps]
-        steps[0], extra = (
-            (self.likelihood.output_shape, steps[0][1]),
-            self.condition.width("decoder"),
-        )
-        self.down = [MLP(rng, (above[0] + extra,), (), below, "sigmoid") for below, above in steps]
+        require_axes(self.shape)
+        self.layers = read_sizes("layers", layers, empty=False)
+        rng, extra = seeded(seed), self.condition.width("decoder")
+        self.up = [
+            MLP(rng, below, (), (above,), "sigmoid")
+            for below, above in self._steps(self.encoder_shape)
+        ]
+        self.down = [
+            MLP(rng, (above + extra,), (), below, "sigmoid")
+            for below, above in self._steps(self.likelihood.output_shape)
+        ]
         self.levels, self.shift = len(self.layers), self.prior_shift(rng, self.layers[-1])
         self.assemble(backend, seed, binarize=binarize)
+
+    def _steps(self, bottom: tuple[int, ...]) -> list[tuple[tuple[int, ...], int]]:
+        """The shape below each layer, and that layer's size."""
+        return list(zip([bottom, *((size,) for size in self.layers)], self.layers, strict=False))
 
     def bits(self, logits: Array) -> Any:
         return self.ppl.dist.Bernoulli(logits=logits).to_event(1)

@@ -9,8 +9,9 @@ from ppl_vae.likelihoods import Likelihood
 from ppl_vae.models.chain import Chain
 from ppl_vae.models.family import Conditioning, Family
 from ppl_vae.nets import MLP
+from ppl_vae.nets.arguments import read_sizes
 from ppl_vae.nets.heads import normal_head, standard_normal
-from ppl_vae.nets.pairs import Networks, read_sizes
+from ppl_vae.nets.pairs import Networks
 from ppl_vae.nets.shifts import shifted_normal
 from ppl_vae.objectives import ELBO
 
@@ -44,9 +45,7 @@ class HierarchicalVAE(Family, Chain):
         seed: int = 0,
     ) -> None:
         self.declare(shape, likelihood, missing, condition, axes=2 * (network == "conv"))
-        self.latents = read_sizes("latents", latents)
-        if not self.latents:
-            raise ValueError("latents needs at least one length, such as (32, 16).")
+        self.latents = read_sizes("latents", latents, empty=False)
         networks = Networks(self.shape, network, hidden, activation, seed)
         self.levels, extra = len(self.latents), self.condition.width("decoder")
 

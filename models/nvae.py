@@ -12,9 +12,9 @@ from ppl_vae.errors import require_count, require_number
 from ppl_vae.likelihoods import Likelihood
 from ppl_vae.models.conditions import PARTS
 from ppl_vae.models.family import Conditioning, Family
+from ppl_vae.nets.arguments import read_sizes, seeded
 from ppl_vae.nets.cells import EXPANSION, Grid, as_image
 from ppl_vae.nets.ladder import BottomUp, Scale, TopDown
-from ppl_vae.nets.pairs import read_sizes
 from ppl_vae.nets.shifts import make_shift
 from ppl_vae.objectives import ELBO
 
@@ -59,7 +59,7 @@ class NVAE(Family):
         scales = _scales(grid, groups, require_count("channels", channels))
         self.image, self.levels = (*grid, colors), sum(scale.groups for scale in scales)
         outputs = math.prod(self.likelihood.output_shape)
-        rng = np.random.default_rng(require_count("seed", seed, least=0))
+        rng = seeded(seed)
         self.encoder = BottomUp(rng, colors, scales, latent)
         self.decoder = TopDown(rng, scales, latent, outputs)
         self.footprint = max(outputs, grid.halved().size * channels * EXPANSION)
@@ -135,9 +135,7 @@ class _Tempered:
 
 
 def _scales(grid: Grid, groups: int | Sequence[int], channels: int) -> list[Scale]:
-    counts = read_sizes("groups", groups)
-    if not counts:
-        raise ValueError("groups needs at least one number.")
+    counts = read_sizes("groups", groups, empty=False)
     if np.ndim(groups) == 0:
         scales = min(counts[0], max(1, math.ceil(math.log2(max(grid) / COARSEST_SIDE))))
         counts = tuple(map(len, np.array_split(range(counts[0]), scales)))

@@ -12,7 +12,7 @@ from ppl_vae.core.discrete import read_labels
 from ppl_vae.core.enumeration import logsumexp
 from ppl_vae.core.programs import Programs
 from ppl_vae.data import Columns
-from ppl_vae.errors import require_count
+from ppl_vae.errors import require_count, require_number
 from ppl_vae.likelihoods import Likelihood
 from ppl_vae.models.categorical import CategoricalVAE
 from ppl_vae.models.conditions import Condition
@@ -49,11 +49,9 @@ class SemiSupervisedVAE(CategoricalVAE):
         backend: str = "pyro",
         seed: int = 0,
     ) -> None:
-        if not 0 <= alpha < float("inf"):
-            raise ValueError(f"alpha must be finite and not negative, not {alpha!r}.")
+        self.alpha = require_number("alpha", alpha)
         if Condition.of(condition).classes:
             raise ValueError("Its labels are its classes. Pass others one-hot, as covariates.")
-        self.alpha = alpha
         super().__init__(
             shape, classes, latent, likelihood,
             network=network, hidden=hidden, activation=activation, binarize=binarize,

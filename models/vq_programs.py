@@ -13,7 +13,7 @@ from ppl_vae.likelihoods import Likelihood, get_likelihood
 from ppl_vae.likelihoods.averages import is_affine
 from ppl_vae.models.family import Conditioning, Family, refuse
 from ppl_vae.models.vq_enumerated import Enumerated, why_not_enumerable
-from ppl_vae.nets.pairs import read_sizes
+from ppl_vae.nets.arguments import read_sizes, seeded
 from ppl_vae.nets.quantizers import FiniteScalar, Nearest, Quantizer, Soft, note_usage
 from ppl_vae.nets.tiling import Tiling, convolved_axes
 from ppl_vae.nets.tokens import Predictor, Tokens
@@ -79,7 +79,7 @@ class VQPrograms(Family):
         self.commitment = require_number("commitment", commitment)
         self.temperature = require_number("temperature", temperature, above=0)
         self.likelihood = get_likelihood(likelihood, self.tiling.unit)
-        rng = np.random.default_rng(require_count("seed", seed, least=0))
+        rng = seeded(seed)
         size, decay = require_count("code_size", code_size), require_number("decay", decay, below=1)
         self.quantizer: Quantizer
         if quantizer == "nearest":

@@ -5,7 +5,7 @@ import pytest
 from support import LinearGaussian, assert_close, bits, f32, weights_of
 
 import ppl_vae as pv
-from ppl_vae.data import suspect_rows
+from ppl_vae.data import Extremes
 from ppl_vae.models import GaussianVAE
 
 
@@ -68,7 +68,7 @@ def test_suspect_rows_hold_every_kind_of_outlier(seed):
     table = f32(rng.integers(0, 9, (300_000, 5)) * [1, 10, 100, 1, 1])
     rows = rng.choice(len(table), 4, replace=False)
     table[rows, [0, 1, 3, 4]] = [12, -1, 0.5, np.nan]
-    assert set(rows) <= set(suspect_rows((table,)))
+    assert set(rows) <= set(Extremes().new_in((table,)))
 
 
 def mistaken(ppl, mistake):

@@ -3,7 +3,7 @@
 from ppl_vae.data.arrays import Columns, Signature, blank, perturbed, signature_of, to_host
 from ppl_vae.data.intake import Intake
 from ppl_vae.data.sources import Source, source_of, spread, take
-from ppl_vae.data.suspects import Extremes, suspect_rows
+from ppl_vae.data.suspects import Extremes
 
 __all__ = [
     "Columns",
@@ -16,7 +16,6 @@ __all__ = [
     "signature_of",
     "source_of",
     "spread",
-    "suspect_rows",
     "take",
     "to_host",
 ]

@@ -44,7 +44,3 @@ class Extremes:
                 at = np.argmax(measure[:, worse] == top[worse], axis=0)
                 where[kind, worse] = start + at // (values // features)
         return where[::-1].ravel()
-
-
-def suspect_rows(columns: Columns) -> np.ndarray:
-    return Extremes().new_in(columns)

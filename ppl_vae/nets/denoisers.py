@@ -10,10 +10,10 @@ from array_api_compat import device
 
 from ppl_vae.backends import Array
 from ppl_vae.errors import require_choice, require_count
+from ppl_vae.nets.arguments import read_sizes, require_axes, seeded
 from ppl_vae.nets.attention import Attention
 from ppl_vae.nets.cells import Grid, Upsample, as_image, downsample
 from ppl_vae.nets.layers import Conv, Embedding, Layer, Linear, Norm
-from ppl_vae.nets.pairs import read_sizes
 from ppl_vae.nets.schedules import signal_and_noise
 
 WAVES, CONTEXT = 12, 64
@@ -171,19 +171,13 @@ def make_denoiser(
 ) -> tuple[Callable[[], Denoiser], int]:
     """A constructor of the network that the arguments name, and its values for one example."""
     require_choice("network", network, [None, "unet", "mlp"])
-    if not shape:
-        raise ValueError("shape needs at least one axis. For single numbers, use shape=(1,).")
+    require_axes(shape)
     convolves = network == "unet" or (network is None and len(shape) in (2, 3))
     if hidden is None and convolves:
         halvings = max(0, math.ceil(math.log2(max(shape[:2]) / ATTENDED_SIDE)))
         hidden = [32, *(64 * min(times, 1 + times // 3) for times in range(1, halvings + 1))]
-    widths = read_sizes("hidden", (256, 256) if hidden is None else hidden)
-    if not widths:
-        raise ValueError("hidden needs at least one width.")
-    rng, blocks = (
-        np.random.default_rng(require_count("seed", seed, 0)),
-        require_count("blocks", blocks),
-    )
+    widths = read_sizes("hidden", (256, 256) if hidden is None else hidden, empty=False)
+    rng, blocks = seeded(seed), require_count("blocks", blocks)
     kind = UNet if convolves else ResidualMLP
     footprint = math.prod(shape[:2]) * widths[0] if convolves else max(widths)
     return lambda: kind(rng, shape, widths, blocks, steering, bounded), footprint

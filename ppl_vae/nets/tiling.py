@@ -8,10 +8,10 @@ import numpy as np
 
 from ppl_vae.backends import Array
 from ppl_vae.errors import require_choice, require_count
+from ppl_vae.nets.arguments import read_sizes, require_axes
 from ppl_vae.nets.cells import Canvas, Cell, Grid, Upsample, downsample
 from ppl_vae.nets.layers import Conv, Layer, Linear, Norm
 from ppl_vae.nets.mlp import MLP
-from ppl_vae.nets.pairs import read_sizes
 
 CELLS, CELL_GAIN = 2, 0.5
 DEFAULT_PATCH, DEFAULT_POSITIONS = 4, 4
@@ -37,8 +37,7 @@ class Tiling:
         positions: int | None,
         local: bool,
     ) -> None:
-        if not shape:
-            raise ValueError("shape needs at least one axis. For single numbers, use shape=(1,).")
+        require_axes(shape)
         self.shape, self.unit, self.local = shape, shape, local
         self.axes = convolved_axes(shape, network, positions)
         if (positions is not None) if self.axes else (patch is not None or local):
