@@ -106,10 +106,8 @@ class Autoregressive(Chain):
 
     def prior(self, like: Array, *given: Array) -> Any:
         """The empty sequence."""
-        xp = self.ppl.xp
-        return self.ppl.dist.Delta(
-            xp.full(like.shape, float(BLANK), device=device(like)), event_dim=1
-        )
+        empty = self.ppl.xp.full(like.shape, float(BLANK), device=device(like))
+        return self.ppl.dist.Delta(empty, event_dim=1)
 
     def encoder_step(self, level: int, below: Array, *given: Array) -> Any:
         xp = self.ppl.xp

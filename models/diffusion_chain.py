@@ -154,17 +154,13 @@ class DiffusionChain(Chain, Family):
         signal, noise = schedules.signal_and_noise(ppl, level.log_snr, x)
         z = signal * x + noise * eps
         output = reverse.output(z, level.log_snr)
-        estimate = reverse.estimate(
-            z, level.log_snr, ppl.stop_gradient(output) if simple else output
-        )
-        levels = level.kl_weight * self.half_square(
-            (x - reverse.in_range(estimate)) * signal / noise
-        )
+        output_in_bound = ppl.stop_gradient(output) if simple else output
+        estimate = reverse.estimate(z, level.log_snr, output_in_bound)
+        eps_error = (x - reverse.in_range(estimate)) * signal / noise
+        levels = level.kl_weight * self.half_square(eps_error)
         top = scipy.special.expit(self.log_snr[-1])
-        prior = (
-            float(top) * self.half_square(x)
-            - math.prod(self.shape) * float(top + np.log1p(-top)) / 2
-        )
+        prior_at_zero = -math.prod(self.shape) * float(top + np.log1p(-top)) / 2
+        prior = float(top) * self.half_square(x) + prior_at_zero
         # Every row decodes z1 with no network; those that drew z1 add what the network gains.
         plain = self.decoder(x + math.exp(-self.log_snr[0] / 2) * eps)
         gain = level.decoder_weight * (self.decoder(estimate).log_prob(y) - plain.log_prob(y))

@@ -110,12 +110,10 @@ class GaussianVAE(Family):
 
     def _prior(self, like: Array, given: Batch) -> Any:
         ppl, shift = self.ppl, self.shifted(0.0, self.shift, given)
+        if self.prior is None and self.shift:
+            return shifted_normal(ppl, shift)
         if self.prior is None:
-            return (
-                shifted_normal(ppl, shift)
-                if self.shift
-                else standard_normal(ppl, self.latent, like)
-            )
+            return standard_normal(ppl, self.latent, like)
         prior = ppl.module("prior", self.prior)
         if isinstance(prior, VampPrior):
             return prior(self._diagonal)

@@ -64,9 +64,8 @@ class SemiSupervisedVAE(CategoricalVAE):
 
     def model(self, y: Array, labels: Array | None = None, *given: Array) -> Array:
         uniform = self.ppl.xp.zeros(self.classes, device=device(y))
-        return self.model_given(
-            y, given, self.unless_known(labels, self.shifted(uniform, self.shift, given))
-        )
+        logits = self.shifted(uniform, self.shift, given)
+        return self.model_given(y, given, self.unless_known(labels, logits))
 
     def guide(self, y: Array, labels: Array | None = None, *given: Array) -> None:
         ppl = self.ppl

@@ -158,12 +158,8 @@ class TabularVAE(VAE):
                 raise field.refuse("is not in the DataFrame. Add it, as NaN if it is unknown.")
             if field.kind == "constant" and field.name in data.columns:
                 field.check_constant(data[field.name])
-        return tuple(
-            np.stack(
-                [field.encode(data[field.name]) for field in group.fields], 1, dtype=np.float32
-            )
-            for group in self.groups
-        )
+        encoded = ([f.encode(data[f.name]) for f in group.fields] for group in self.groups)
+        return tuple(np.stack(columns, 1, dtype=np.float32) for columns in encoded)
 
     def clean(self, columns: Columns) -> Columns:
         if [x.shape[1:] for x in columns] != [(len(group.fields),) for group in self.groups]:
@@ -247,9 +243,8 @@ def _grouped(fields: list[Field]) -> tuple[Group, ...]:
             spec["floor"] = [max(field.floor, spec.get("floor", 0)) for field in members]
         likelihood = get_likelihood(spec, (len(members),))
         if isinstance(likelihood, Poisson):
-            likelihood.log_rate = np.log(
-                [field.center + 0.01 for field in members], dtype=np.float32
-            )
+            means = [field.center + 0.01 for field in members]
+            likelihood.log_rate = np.log(means, dtype=np.float32)
         twins = sum(group.likelihood.name == likelihood.name for group in groups)
         site = f"{likelihood.name}_{twins + 1}" if twins else likelihood.name
         groups.append(Group(site, tuple(members), likelihood))

@@ -68,10 +68,9 @@ class Enumerated:
         ppl, quantizer = self.vae.ppl, self.vae.bound_quantizer()
         if not self.joint:
             return self.vae.outputs(quantizer.vectors)
-        codes = constant(
-            ppl, self.codes_of(np.arange(self.states)), quantizer.vectors, ppl.xp.int32
-        )
-        return self.vae.outputs(quantizer.lookup(codes))
+        codes = self.codes_of(np.arange(self.states))
+        vectors = quantizer.lookup(constant(ppl, codes, quantizer.vectors, ppl.xp.int32))
+        return self.vae.outputs(vectors)
 
     def logits(self, y: Array) -> Array:
         """ln P_enc(state | y), as (rows, units, states)."""

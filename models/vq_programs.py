@@ -177,10 +177,8 @@ class VQPrograms(Family):
 
     def encoded(self, y: Array, *given: Array) -> Array:
         """h, as (rows, positions, code size)."""
-        h, size = (
-            self.ppl.module("encoder", self.encoder)(self.features(y, given)),
-            self.quantizer.size,
-        )
+        h = self.ppl.module("encoder", self.encoder)(self.features(y, given))
+        size = self.quantizer.size
         if h.shape[-1] % size or math.prod(h.shape[1:]) != self.positions * size:
             wanted = ("rows", *self.token_shape, size)
             raise ProgramError(f"The encoder returns shape {tuple(h.shape)}. Return {wanted}.")

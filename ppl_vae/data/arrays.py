@@ -56,9 +56,8 @@ def to_host(array: Any, what: str, holes: bool = False) -> np.ndarray:
         array = np.ma.array(array)  # np.asarray would drop the masks
     if array_api_compat.is_torch_array(array):
         array = array.detach().cpu().to_dense()
-        array = (
-            array.float() if str(array.dtype).startswith(("torch.bf", "torch.float8")) else array
-        )
+        if str(array.dtype).startswith(("torch.bf", "torch.float8")):
+            array = array.float()
     elif descends_from(array, "pandas", "DataFrame", "Series"):
         array = _from_pandas(array, what)
     elif hasattr(array, "toarray"):

@@ -130,10 +130,8 @@ class Field:
     def decode(self, values: np.ndarray) -> pd.Series:
         """A column of the original dtype. For one that is not modeled, only `len` is read."""
         if self.kind in ("class", "constant"):
-            codes = (
-                np.round(values) if self.kind == "class" else np.full(len(values), self.constant)
-            )
-            return self.typed(unpack(self.levels or {}).take(codes.astype(int)))
+            codes = np.full(len(values), self.constant) if self.kind == "constant" else values
+            return self.typed(unpack(self.levels or {}).take(np.round(codes).astype(int)))
         if self.kind == "identifier" and self.whole:
             return self.typed(int(self.center) + np.arange(len(values)))
         if self.kind not in MODELED:

@@ -134,9 +134,8 @@ class Intake:
 
         def convert(rows: Columns) -> Columns:
             first = rows[0] if self.shape is None else laid_out(rows[0], self.shape)
-            return self.clean(
-                (self._intensities(first, grey) if self.binarize else first, *rows[1:])
-            )
+            first = self._intensities(first, grey) if self.binarize else first
+            return self.clean((first, *rows[1:]))
 
         return Converted(columns, convert).columns() if lazy else convert(columns)
 

@@ -84,9 +84,8 @@ def read_schema(frame: Any, chosen: Mapping[Any, dict[str, Any] | None]) -> list
             "empty or an identifier. Check how the file was read, such as its separator."
         )
     for kind, effect in LEFT_OUT.items():
-        if names := [
-            f.name for f in fields if f.kind == kind and chosen.get(f.name, {}) is not None
-        ]:
+        names = [f.name for f in fields if f.kind == kind and chosen.get(f.name, {}) is not None]
+        if names:
             warnings.warn(f"The columns {names} are not modeled: they are {effect}.", stacklevel=3)
     return fields
 
@@ -102,11 +101,8 @@ def _read(field: Field, series: pd.Series, likelihood: dict[str, Any] | None) ->
     if likelihood and (kind is None or (declared and kind != "class")):
         raise field.refuse(f"of dtype {field.dtype} cannot take {likelihood['name']!r}.")
     held = "categories" if declared else pd.api.types.infer_dtype(present)
-    if (
-        kind is None
-        and present.nunique() == 1
-        and not (declared and len(series.cat.categories) > 1)
-    ):
+    may_vary = declared and len(series.cat.categories) > 1
+    if kind is None and present.nunique() == 1 and not may_vary:
         value = pd.Index(present.iloc[:1].astype(object) if declared else present.iloc[:1])
         if held not in ("date", "decimal"):
             return replace(field, kind="constant", levels=field.levels or pack(value))

@@ -60,10 +60,8 @@ class NegativeBinomialCounts(PoissonCounts):
 
     def above_zero(self, k: Array) -> Array:
         ppl, xp, r = self.ppl, self.ppl.xp, self.r
-        mean, growth = (
-            xp.exp(clipped(xp, self.log_mean, -LARGEST_LOG, LARGEST_LOG)),
-            xp.log1p(k / r),
-        )
+        mean = xp.exp(clipped(xp, self.log_mean, -LARGEST_LOG, LARGEST_LOG))
+        growth = xp.log1p(k / r)
         change = (k - mean) / (r + mean)
         near = change > -0.5
         # ln((r + k) / (r + mean))
@@ -165,6 +163,5 @@ class ZeroInflatedNegativeBinomial(NegativeBinomial, name="zero_inflated_negativ
         return (*self.shape, 2)
 
     def elementwise(self, output: Array) -> Any:
-        return self.ppl.distribution(
-            ZeroInflatedCounts(self.counts(output[..., 0]), output[..., 1])
-        )
+        counts = ZeroInflatedCounts(self.counts(output[..., 0]), output[..., 1])
+        return self.ppl.distribution(counts)

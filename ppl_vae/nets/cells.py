@@ -31,9 +31,9 @@ class Grid(NamedTuple):
 
 def as_image(shape: tuple[int, ...]) -> tuple[Grid, int]:
     """The grid and the channels of an example. What is no image is one position."""
-    height, width, channels = (
-        image_shape(shape) if len(shape) in (2, 3) else (1, 1, math.prod(shape))
-    )
+    if len(shape) not in (2, 3):
+        return Grid(1, 1), math.prod(shape)
+    height, width, channels = image_shape(shape)
     return Grid(height, width), channels
 
 

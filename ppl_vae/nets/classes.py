@@ -12,9 +12,8 @@ ENUMERATE = {"enumerate": "parallel"}
 
 
 def one_hot(ppl: Backend, classes: int, index: Array) -> Array:
-    return ppl.xp.astype(
-        index[..., None] == ppl.xp.arange(classes, device=device(index)), ppl.xp.float32
-    )
+    chosen = index[..., None] == ppl.xp.arange(classes, device=device(index))
+    return ppl.xp.astype(chosen, ppl.xp.float32)
 
 
 def joined(ppl: Backend, first: Array, second: Array) -> Array:

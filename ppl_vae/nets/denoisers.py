@@ -77,10 +77,8 @@ class Block(Layer):
 
     def __call__(self, x: Array, context: Array) -> Array:
         steer, channels = self.steer(context)[:, None, None], x.shape[-1]
-        h = (
-            self.first(self.silu(self.norm(x))) * (1 + steer[..., :channels])
-            + steer[..., channels:]
-        )
+        h = self.first(self.silu(self.norm(x)))
+        h = h * (1 + steer[..., :channels]) + steer[..., channels:]
         return x + self.second(self.silu(h))
 
 

@@ -25,11 +25,8 @@ class Head(Layer):
             if [part.shape[-1] for part in output] == [size, size, self.extra]:
                 return tuple(output)
         elif getattr(output, "ndim", 0) and output.shape[-1] == 2 * size + self.extra:
-            loc, scale, extra = (
-                output[..., :size],
-                output[..., size : 2 * size],
-                output[..., 2 * size :],
-            )
+            loc, scale = output[..., :size], output[..., size : 2 * size]
+            extra = output[..., 2 * size :]
             return loc, positive(self.ppl, scale), extra
         raise ProgramError(
             f"This guide needs {self.extra} further numbers from the encoder. Return (loc, scale, "

@@ -74,9 +74,8 @@ class Reverse:
         x = self.in_range(x)
         forgotten = rise if ancestral else 0 * rise
         kept = xp.exp(-forgotten / 2) * next_noise / noise
-        return next_signal * x + kept * (z - signal * x), next_noise * xp.sqrt(
-            -xp.expm1(-forgotten)
-        )
+        loc = next_signal * x + kept * (z - signal * x)
+        return loc, next_noise * xp.sqrt(-xp.expm1(-forgotten))
 
     def run(self, z: Array, log_snr: np.ndarray, ancestral: bool) -> Array:
         """Step through rising log-SNRs, the first of which is z's; return the last estimate."""

@@ -12,6 +12,7 @@ from ppl_vae.nets.arguments import read_sizes, require_axes
 from ppl_vae.nets.cells import Canvas, Cell, Grid, Upsample, downsample
 from ppl_vae.nets.layers import Conv, Layer, Linear, Norm
 from ppl_vae.nets.mlp import MLP
+from ppl_vae.nets.pairs import DEFAULT_HIDDEN
 
 CELLS, CELL_GAIN = 2, 0.5
 DEFAULT_PATCH, DEFAULT_POSITIONS = 4, 4
@@ -45,10 +46,8 @@ class Tiling:
                 "positions= goes with network='mlp', and patch= and local= with others."
             )
         if not self.axes:
-            self.tokens: tuple[int, ...] = (
-                require_count("positions", positions or DEFAULT_POSITIONS),
-            )
-            self.positions = self.tokens[0]
+            self.positions = require_count("positions", positions or DEFAULT_POSITIONS)
+            self.tokens: tuple[int, ...] = (self.positions,)
             return
         self.patch = require_count("patch", DEFAULT_PATCH if patch is None else patch, least=2)
         self.halvings = self.patch.bit_length() - 1
@@ -80,17 +79,14 @@ class Tiling:
         """The inverse of `cut`."""
         if not self.local:
             return units
-        blocks = units.reshape(
-            len(units), *self.grid.halved(self.halvings), self.patch ** (self.axes - 1), -1
-        )
+        (height, width), tall = self.grid.halved(self.halvings), self.patch ** (self.axes - 1)
+        blocks = units.reshape(len(units), height, width, tall, -1)
         return xp.permute_dims(blocks, (0, 1, 3, 2, 4)).reshape(len(units), *self.shape)
 
     def widths(self, hidden: int | Sequence[int] | None) -> tuple[int, ...]:
-        if hidden is None:
-            return (
-                tuple(32 * min(n + 1, 2) for n in range(self.halvings)) if self.axes else (400, 200)
-            )
-        widths = read_sizes("hidden", hidden)
+        if hidden is None and self.axes:
+            return tuple(32 * min(n + 1, 2) for n in range(self.halvings))
+        widths = read_sizes("hidden", DEFAULT_HIDDEN["mlp"] if hidden is None else hidden)
         if self.axes and len(widths) not in (1, self.halvings):
             raise ValueError(
                 f"hidden takes one width, or one for each of {self.halvings} halvings."

@@ -66,10 +66,8 @@ class Transformer(Layer):
 
     def step(self, token: Array, position: Array, cache: list[Cache]) -> tuple[Array, list[Cache]]:
         """The logits after one more token a row."""
-        seen, updated = (
-            self.ppl.xp.arange(cache[0][0].shape[-2], device=device(token)) <= position,
-            [],
-        )
+        seen = self.ppl.xp.arange(cache[0][0].shape[-2], device=device(token)) <= position
+        updated = []
         x, turn = self.embed(token[:, None], position[None])
         for attend, think, held in zip(self.attend, self.think, cache, strict=True):
             attended, held = attend.step(x, turn, held, position, seen)
