@@ -1,7 +1,6 @@
 """Diffusion (Ho, Jain and Abbeel 2020; Kingma et al. 2021): a chain whose encoder adds noise."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,24 +8,14 @@ import scipy
 
 from ppl_vae.backends import Array, Batch
 from ppl_vae.backends.site import sum_last
-from ppl_vae.core.discrete import read_labels
-from ppl_vae.data import Columns
-from ppl_vae.errors import DataError, ProgramError, require_choice, require_count, require_number
-from ppl_vae.likelihoods.signals import SIGNALS
-from ppl_vae.models.chain import MOST_UNROLLED_LEVELS, Chain, no_latents
-from ppl_vae.models.family import Conditioning, Family, refuse
+from ppl_vae.errors import ProgramError
+from ppl_vae.likelihoods.signals import Signal
+from ppl_vae.models.chain import Chain, no_latents
+from ppl_vae.models.family import Family
 from ppl_vae.nets import schedules
 from ppl_vae.nets.arithmetic import constant
-from ppl_vae.nets.denoisers import Steering, make_denoiser
 from ppl_vae.nets.reverse import Reverse
 from ppl_vae.vae import Bound
-
-MOST_LEVELS = 100_000
-NOISIEST = -8.0
-NO_HOLES = (
-    "its encoder adds noise to each value, and a hole has none. Fill the holes first, as by "
-    "NVAE(missing=True) and its impute"
-)
 
 
 class DiffusionChain(Chain, Family):
@@ -36,81 +25,18 @@ class DiffusionChain(Chain, Family):
             + sum_l (SNR_l - SNR_(l+1)) E|x - estimate(z_(l+1))|^2 / 2
     """
 
-    def __init__(
-        self,
-        shape: int | Sequence[int],
-        levels: int | None = 1000,
-        likelihood: str = "bernoulli",
-        *,
-        schedule: str = "log_snr",
-        log_snr: tuple[float, float] | None = None,
-        prediction: str = "v",
-        loss: str = "bound",
-        network: str | None = None,
-        hidden: int | Sequence[int] | None = None,
-        blocks: int = 1,
-        denoiser: Any = None,
-        classes: int | None = None,
-        label_dropout: float = 0.1,
-        missing: bool = False,
-        condition: Conditioning = None,
-        binarize: str | None = None,
-        backend: str = "pyro",
-        seed: int = 0,
-    ) -> None:
-        require_choice("likelihood", likelihood, SIGNALS)
-        require_choice("prediction", prediction, ["v", "noise"])
-        require_choice("loss", loss, ["bound", "simple"])
-        refuse("Diffusion", "missing=", missing, NO_HOLES)
-        convolves = denoiser is None and network != "mlp"
-        self.declare(shape, likelihood, condition=condition, axes=2 * convolves)
-        self.signal = SIGNALS[likelihood]
-        refuse(
-            "Diffusion",
-            "classes= beside condition=",
-            classes and self.given,
-            "name the labels there",
-        )
-        if self.given and not self.condition.width("decoder"):
-            raise ValueError(
-                "A Diffusion learns only its decoder. Name that in the condition's parts=."
-            )
-        self.prediction, self.simple, self.continuous = prediction, loss == "simple", levels is None
-        count = schedules.KNOTS if levels is None else require_count("levels", levels)
-        if count > MOST_LEVELS:
-            raise ValueError(f"levels must be at most {MOST_LEVELS}. None is the limit of many.")
-        if log_snr is not None and schedule != "log_snr":
-            raise ValueError(f"The {schedule} schedule has its own ends. Leave log_snr= out.")
-        ends = (self.signal.cleanest, NOISIEST) if log_snr is None else log_snr
-        self.log_snr = schedules.spaced(schedules.knots(schedule, ends), count)
-        self.strata = {
-            even: schedules.Strata(self.log_snr, self.continuous, even)
-            for even in {False, self.simple}
-        }
-        self.classes = None if classes is None else require_count("classes", classes)
-        self.label_dropout = require_number("label_dropout", label_dropout, below=1)
-        ours, self.footprint = make_denoiser(
-            self.shape,
-            network,
-            hidden,
-            blocks,
-            Steering(self.classes, self.condition.width("decoder")),
-            self.signal.bounded,
-            seed,
-        )
-        self.denoiser = ours() if denoiser is None else denoiser
-        if self.continuous or count > MOST_UNROLLED_LEVELS:
-            self.refusal = (
-                f"This would run the denoiser once for each of {levels or 'infinitely many'} "
-                f"levels, and the limit is {MOST_UNROLLED_LEVELS}. Train by pv.ELBO(), or take a "
-                "short chain with the same weights: vae.with_levels(16)."
-            )
-        example = (
-            np.zeros(self.shape, np.float32),
-            *[np.int64(-1)] * bool(classes),
-            *self.given.values(),
-        )
-        super().__init__(count, backend, binarize=binarize, example=example, seed=seed)
+    signal: Signal
+    """Gives x from y, and P_dec(y | an estimate of x)."""
+    log_snr: np.ndarray
+    """ln(signal_l^2 / noise_l^2), from z1 up."""
+    continuous: bool
+    strata: dict[bool, schedules.Strata]
+    """How levels are drawn: by their cost, or for the `simple` loss evenly."""
+    simple: bool
+    denoiser: Any
+    prediction: str
+    classes: int | None
+    label_dropout: float
 
     def reverse(self, like: Array, given: Batch, guidance: float = 1.0) -> Reverse:
         labels = self.condition.vector(self.ppl, given) if self.given else next(iter(given), None)
@@ -192,13 +118,3 @@ class DiffusionChain(Chain, Family):
     def fit_defaults(self, steps: int, trained: int) -> dict[str, Any]:
         """The weights end as their average over about the last twentieth of the run."""
         return {"lr": 3e-3, "clip": 1.0, "average": min(0.9999, max(0, 1 - 20 / steps))}
-
-    def clean(self, columns: Columns) -> Columns:
-        if self.given:
-            return super().clean(columns)
-        if len(columns) > (2 if self.classes else 1):
-            raise DataError("Pass y alone, or with classes= the pair (y, labels).")
-        if not self.classes:
-            return columns
-        labels = columns[1] if len(columns) == 2 else np.full(len(columns[0]), -1)
-        return columns[0], read_labels(labels, self.classes)

@@ -33,6 +33,8 @@ class Family(VAE):
     through `features`, and its model ends in `observe`.
     """
 
+    given_shape: tuple[int, ...]
+
     def declare(
         self,
         shape: int | Sequence[int],
@@ -113,6 +115,10 @@ class Family(VAE):
         """Inside the data plate, the site "y" for a decoder's output or distribution."""
         return self.bound_likelihood(given).observe("y", output, y, self.missing, batch_dims)
 
+    def drawn(self, decoder: Any, mean: bool) -> Array:
+        """In a sampler, a draw of y from P_dec, or its mean."""
+        return self.ppl.point_estimate(decoder) if mean else self.ppl.sample("y", decoder)
+
     def adapt(self, data: Any) -> Any:
         if self.condition.classes and isinstance(data, tuple) and len(data) > 1:
             return (data[0], self.condition.numbered(data[1]), *data[2:])
@@ -181,7 +187,7 @@ class Family(VAE):
         longest = max(map(len, arrays))
         if any(len(x) not in (1, longest) for x in arrays) or longest > (rows or longest):
             raise DataError(f"Pass one entry of each of {list(given)}, or one for each example.")
-        blank = np.broadcast_to(np.float32(0), (longest, *(self.given_shape or self.shape)))
+        blank = np.broadcast_to(np.float32(0), (longest, *(self.given_shape)))
         return (blank, *(np.broadcast_to(x, (longest, *x.shape[1:])) for x in arrays))
 
 

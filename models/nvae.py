@@ -128,10 +128,8 @@ class _Tempered:
     mean: bool
 
     def __call__(self, like: Array, *given: Array) -> Array:
-        ppl = self.vae.ppl
-        with ppl.plate("data", like.shape[0]):
-            decoder = self.vae.descend(self.temperature, given)
-            return ppl.point_estimate(decoder) if self.mean else ppl.sample("y", decoder)
+        with self.vae.ppl.plate("data", like.shape[0]):
+            return self.vae.drawn(self.vae.descend(self.temperature, given), self.mean)
 
 
 def _scales(grid: Grid, groups: int | Sequence[int], channels: int) -> list[Scale]:

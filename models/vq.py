@@ -180,7 +180,6 @@ class _Decoding:
     mean: bool
 
     def __call__(self, codes: Array, *given: Array) -> Array:
-        vae, ppl = self.vae, self.vae.ppl
+        vae = self.vae
         decoder = vae.decoded(vae.bound_quantizer().lookup(codes), given)
-        units = ppl.point_estimate(decoder) if self.mean else ppl.sample("y", decoder)
-        return vae.tiling.joined(ppl.xp, units)
+        return vae.tiling.joined(vae.ppl.xp, vae.drawn(decoder, self.mean))

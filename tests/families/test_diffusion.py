@@ -168,6 +168,9 @@ def test_like_gives_the_labels():
     np.testing.assert_array_equal(
         vae.generate(like=(np.zeros((3, 1)), labels), seed=0), vae.generate(label=labels, seed=0)
     )
+    np.testing.assert_array_equal(
+        vae.generate(2, like=(np.zeros((3, 1)), labels), seed=0), vae.generate(label=[0, 1], seed=0)
+    )
 
 
 @pytest.mark.filterwarnings("ignore:This runs")
