@@ -1,11 +1,10 @@
-"""The VQ-VAE as users call it: tokens, the codebook, and the lecture's two stages."""
+"""The VQ-VAE as users call it: its arguments, tokens, the codebook, and the two stages."""
 
 import math
-import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -16,13 +15,27 @@ from ppl_vae.core.discrete import read_codes
 from ppl_vae.core.runtime import derive_seed
 from ppl_vae.data import Columns
 from ppl_vae.data.images import laid_out
-from ppl_vae.errors import require_count
+from ppl_vae.errors import ProgramError, require_choice, require_count, require_number
+from ppl_vae.likelihoods import Likelihood, get_likelihood
 from ppl_vae.models.autoregressive import Autoregressive, Completion
+from ppl_vae.models.family import Conditioning, refuse
+from ppl_vae.models.vq_enumerated import Enumerated, why_not_enumerable
 from ppl_vae.models.vq_programs import VQPrograms
+from ppl_vae.nets.arguments import read_sizes, seeded
 from ppl_vae.nets.kmeans import kmeans
-from ppl_vae.nets.quantizers import FiniteScalar
+from ppl_vae.nets.quantizers import FiniteScalar, make_quantizer
+from ppl_vae.nets.tiling import Tiling, convolved_axes
 from ppl_vae.nets.tokens import BLANK, draw_token
+from ppl_vae.nets.transformer import Transformer, require_heads
 from ppl_vae.training import History, fit
+
+MOST_CODES = 2**20
+DISTANCES_A_VALUE = 16
+"""A block may hold this many times more distances than other values."""
+NO_CONDITION = (
+    "that is uniform, or a model of the codes alone. Pass Condition(..., parts=('encoder', "
+    "'decoder'))"
+)
 
 
 class VQVAE(VQPrograms):
@@ -45,6 +58,88 @@ class VQVAE(VQPrograms):
         encoder, decoder: your own modules, between a batch and (rows, *token_shape, code_size).
             A local decoder maps (rows, code_size) to patches.
     """
+
+    def __init__(
+        self,
+        shape: int | Sequence[int],
+        codes: int = 512,
+        likelihood: str | Likelihood = "bernoulli",
+        *,
+        code_size: int = 8,
+        network: str | None = None,
+        patch: int | None = None,
+        positions: int | None = None,
+        hidden: int | Sequence[int] | None = None,
+        local: bool = False,
+        quantizer: str = "nearest",
+        decay: float = 0.98,
+        revive: bool = True,
+        commitment: float = 0.25,
+        temperature: float = 1.0,
+        enumerate: bool | None = None,
+        prior: str = "uniform",
+        prior_size: Sequence[int] = (128, 4, 4),
+        encoder: Any = None,
+        decoder: Any = None,
+        missing: bool = False,
+        condition: Conditioning = None,
+        binarize: str | None = None,
+        backend: str = "pyro",
+        seed: int = 0,
+    ) -> None:
+        require_choice("prior", prior, ["uniform", "transformer"])
+        self.codes = require_count("codes", codes, least=2)
+        self.prior_size = read_sizes("prior_size", prior_size)
+        if self.codes > MOST_CODES or len(self.prior_size) != 3:
+            raise ValueError("codes may be at most 2^20, and prior_size is (width, depth, heads).")
+        require_heads(self.prior_size[0], self.prior_size[2])
+        self.commitment = require_number("commitment", commitment)
+        self.temperature = require_number("temperature", temperature, above=0)
+
+        axes = convolved_axes(read_sizes("shape", shape), network, positions)
+        self.declare(shape, likelihood, missing, condition, axes)
+        refuse("VQVAE", "condition on its prior", self.condition.width("prior"), NO_CONDITION)
+        self.tiling = tiling = Tiling(self.shape, network, patch, positions, local)
+        self.token_shape, self.positions = tiling.tokens, tiling.positions
+        self.likelihood = get_likelihood(likelihood, tiling.unit)
+
+        rng = seeded(seed)
+        self.quantizer = make_quantizer(quantizer, rng, self.codes, code_size, decay, revive)
+        size, widths = self.quantizer.size, tiling.widths(hidden)
+        outputs = math.prod(self.likelihood.output_shape)
+        if encoder is None:
+            encoder = tiling.encoder(rng, self.encoder_shape, widths, size)
+        if decoder is None:
+            decoder = tiling.decoder(rng, widths, size + self.condition.width("decoder"), outputs)
+        self.encoder, self.decoder = encoder, decoder
+        features = 4 * self.positions * widths[-1] if axes else 0
+        self.footprint = max(outputs, features, self.positions * self.codes // DISTANCES_A_VALUE)
+        self._stage(prior == "transformer", enumerate, backend, binarize, seed)
+        self.first_codebook = self.stored_codebook()
+
+    def _stage(
+        self, second: bool, enumerate: bool | None, backend: str, binarize: str | None, seed: int
+    ) -> None:
+        """Declare the programs of the first stage, or of the second."""
+        self.prior, self.frozen = None, ()
+        if second:
+            self.prior = Transformer(seeded(seed), self.codes, self.positions, *self.prior_size)
+            self.frozen = ("encoder", "codebook")
+            widest = max(self.codes, self.prior_size[0])
+            self.footprint = max(self.footprint, self.positions * widest)
+        fault = why_not_enumerable(self)
+        if enumerate and fault:
+            raise ProgramError(f"The codes cannot be enumerated: {fault}.")
+        self.summed = Enumerated(self) if not fault and enumerate is not False else None
+        sampled = self.sampled_model, self.sampled_guide
+        self.assemble(
+            backend,
+            seed,
+            programs=(self.summed.model, self.summed.guide) if self.summed else sampled,
+            kwargs={"training": True},
+            eval_kwargs={"training": False},
+            binarize=binarize,
+        )
 
     def start(self, batch: Columns) -> None:
         """K-means on the encoder's vectors, unless the codes are a grid or have been set."""
@@ -91,10 +186,9 @@ class VQVAE(VQPrograms):
     ) -> np.ndarray:
         """E[y | codes], or without `mean` a draw. The codes may be flat."""
         tokens = read_codes(tokens, self.codes, self.token_shape)
-        drawn = self.apply(
-            _Decoding(self, mean), tokens, *self.conditions(given, len(tokens)), seed=seed
-        )
-        return laid_out(drawn, self.given_shape or self.shape)
+        conditions = self.conditions(given, len(tokens))
+        drawn = self.apply(_Decoding(self, mean), tokens, *conditions, seed=seed)
+        return laid_out(drawn, self.given_shape)
 
     def decode(self, z: Any, *, mean: bool = False, seed: int | None = None, **given: Any) -> Any:
         """As `detokenize`, from what `encode` gives."""
@@ -155,21 +249,20 @@ class VQVAE(VQPrograms):
                 self.runtime.rank = prior.runtime.rank
                 self.to(options.get("device"))
 
-    def load_weights(self, path: str | os.PathLike[str]) -> Self:
-        """As `VAE.load_weights`. A checkpoint of the second stage brings its prior."""
-        if any(name.startswith("prior.") for name in checkpoint.read(Path(path), ())[0]):
+    def _restore(self, arrays: checkpoint.Arrays, saved: dict[str, Any]) -> None:
+        """A checkpoint of the second stage brings its prior."""
+        if any(name.startswith("prior.") for name in arrays):
             self._freeze()
-        return super().load_weights(path)
+        super()._restore(arrays, saved)
 
     def _freeze(self) -> None:
         """Go on to the second stage, with all that the first has learned."""
         if not self.prior:
             before, (args, kwargs) = self.runtime, self._arguments
             self._arguments = args, kwargs | {"prior": "transformer", "enumerate": None}
-            self.stage(True, None, self.backend, before.intake.binarize, before.seed)
-            self.runtime.store.assign(
-                self.ppl.to_numpy(before.store.weights | before.store.buffers)
-            )
+            self._stage(True, None, self.backend, before.intake.binarize, before.seed)
+            learned = self.ppl.to_numpy(before.store.weights | before.store.buffers)
+            self.runtime.store.assign(learned)
             self.runtime.steps_trained, self.runtime.calls = before.steps_trained, before.calls
             self.runtime.column_names = before.column_names
 

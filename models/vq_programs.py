@@ -1,32 +1,21 @@
 """The model and guide of van den Oord, Vinyals and Kavukcuoglu's VQ-VAE (2017)."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from array_api_compat import device
 
 from ppl_vae.backends import Array, Batch
-from ppl_vae.errors import ProgramError, require_choice, require_count, require_number
-from ppl_vae.likelihoods import Likelihood, get_likelihood
+from ppl_vae.errors import ProgramError
 from ppl_vae.likelihoods.averages import is_affine
-from ppl_vae.models.family import Conditioning, Family, refuse
-from ppl_vae.models.vq_enumerated import Enumerated, why_not_enumerable
-from ppl_vae.nets.arguments import read_sizes, seeded
-from ppl_vae.nets.quantizers import FiniteScalar, Nearest, Quantizer, Soft, note_usage
-from ppl_vae.nets.tiling import Tiling, convolved_axes
+from ppl_vae.models.family import Family
+from ppl_vae.models.vq_enumerated import Enumerated
+from ppl_vae.nets.quantizers import Quantizer, Soft, note_usage
+from ppl_vae.nets.tiling import Tiling
 from ppl_vae.nets.tokens import Predictor, Tokens
-from ppl_vae.nets.transformer import Transformer, require_heads
+from ppl_vae.nets.transformer import Transformer
 from ppl_vae.objectives import EMVAE
-
-MOST_CODES = 2**20
-DISTANCES_A_VALUE = 16
-"""A block may hold this many times more distances than other values."""
-NO_CONDITION = (
-    "that is uniform, or a model of the codes alone. Pass Condition(..., parts=('encoder', "
-    "'decoder'))"
-)
 
 
 class VQPrograms(Family):
@@ -36,100 +25,20 @@ class VQPrograms(Family):
     uniform prior; `fit_prior` then freezes the encoder and fits a transformer to the codes.
     """
 
-    def __init__(
-        self,
-        shape: int | Sequence[int],
-        codes: int = 512,
-        likelihood: str | Likelihood = "bernoulli",
-        *,
-        code_size: int = 8,
-        network: str | None = None,
-        patch: int | None = None,
-        positions: int | None = None,
-        hidden: int | Sequence[int] | None = None,
-        local: bool = False,
-        quantizer: str = "nearest",
-        decay: float = 0.98,
-        revive: bool = True,
-        commitment: float = 0.25,
-        temperature: float = 1.0,
-        enumerate: bool | None = None,
-        prior: str = "uniform",
-        prior_size: Sequence[int] = (128, 4, 4),
-        encoder: Any = None,
-        decoder: Any = None,
-        missing: bool = False,
-        condition: Conditioning = None,
-        binarize: str | None = None,
-        backend: str = "pyro",
-        seed: int = 0,
-    ) -> None:
-        require_choice("quantizer", quantizer, ["nearest", "fsq", "soft"])
-        require_choice("prior", prior, ["uniform", "transformer"])
-        self.codes = require_count("codes", codes, least=2)
-        self.prior_size = read_sizes("prior_size", prior_size)
-        if self.codes > MOST_CODES or len(self.prior_size) != 3:
-            raise ValueError("codes may be at most 2^20, and prior_size is (width, depth, heads).")
-        axes = convolved_axes(read_sizes("shape", shape), network, positions)
-        self.declare(shape, likelihood, missing, condition, axes)
-        require_heads(self.prior_size[0], self.prior_size[2])
-        self.tiling = Tiling(self.shape, network, patch, positions, local)
-        refuse("VQVAE", "condition on its prior", self.condition.width("prior"), NO_CONDITION)
-        self.token_shape, self.positions = self.tiling.tokens, self.tiling.positions
-        self.commitment = require_number("commitment", commitment)
-        self.temperature = require_number("temperature", temperature, above=0)
-        self.likelihood = get_likelihood(likelihood, self.tiling.unit)
-        rng = seeded(seed)
-        size, decay = require_count("code_size", code_size), require_number("decay", decay, below=1)
-        self.quantizer: Quantizer
-        if quantizer == "nearest":
-            self.quantizer = Nearest(rng, self.codes, size, decay, revive)
-        else:
-            self.quantizer = (
-                Soft(rng, codes, size) if quantizer == "soft" else FiniteScalar(codes, decay)
-            )
-        size, widths = self.quantizer.size, self.tiling.widths(hidden)
-        outputs = math.prod(self.likelihood.output_shape)
-        self.encoder = (
-            self.tiling.encoder(rng, self.encoder_shape, widths, size)
-            if encoder is None
-            else encoder
-        )
-        self.decoder = (
-            self.tiling.decoder(rng, widths, size + self.condition.width("decoder"), outputs)
-            if decoder is None
-            else decoder
-        )
-        self.footprint = max(outputs, self.positions * self.codes // DISTANCES_A_VALUE)
-        if self.tiling.axes:
-            self.footprint = max(self.footprint, 4 * self.positions * widths[-1])
-        self.stage(prior == "transformer", enumerate, backend, binarize, seed)
-        self.first_codebook = self.stored_codebook()
-
-    def stage(
-        self, frozen: bool, enumerate: bool | None, backend: str, binarize: str | None, seed: int
-    ) -> None:
-        """Declare the programs of the first stage, or of the second."""
-        self.prior, self.frozen = None, ("encoder", "codebook") if frozen else ()
-        if frozen:
-            rng = np.random.default_rng(seed)
-            self.prior = Transformer(rng, self.codes, self.positions, *self.prior_size)
-            self.footprint = max(
-                self.footprint, self.positions * max(self.codes, self.prior_size[0])
-            )
-        fault = why_not_enumerable(self)
-        if enumerate and fault:
-            raise ProgramError(f"The codes cannot be enumerated: {fault}.")
-        self.summed = Enumerated(self) if not fault and enumerate is not False else None
-        sampled = self.sampled_model, self.sampled_guide
-        self.assemble(
-            backend,
-            seed,
-            programs=(self.summed.model, self.summed.guide) if self.summed else sampled,
-            kwargs={"training": True},
-            eval_kwargs={"training": False},
-            binarize=binarize,
-        )
+    codes: int
+    """K"""
+    positions: int
+    token_shape: tuple[int, ...]
+    tiling: Tiling
+    encoder: Any
+    quantizer: Quantizer
+    decoder: Any
+    prior: Transformer | None
+    """None in the first stage."""
+    summed: Enumerated | None
+    """The programs that stand in for the sampled ones, where the codes are summed out."""
+    commitment: float
+    temperature: float
 
     def sampled_model(self, y: Array, *given: Array, training: bool) -> Array:
         ppl, quantizer = self.ppl, self.bound_quantizer()

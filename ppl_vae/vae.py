@@ -335,7 +335,10 @@ class VAE:
 
     def load_weights(self, path: str | os.PathLike[str]) -> Self:
         """Restore a checkpoint into this VAE, whose weights must match in name and shape."""
-        arrays, saved = checkpoint.read(Path(path), ("signature", "steps_trained"))
+        self._restore(*checkpoint.read(Path(path), ("signature", "steps_trained")))
+        return self
+
+    def _restore(self, arrays: checkpoint.Arrays, saved: dict[str, Any]) -> None:
         if not self.runtime.discovered:
             self.initialize(blank(saved["signature"]))
         store = self.runtime.store
@@ -350,7 +353,6 @@ class VAE:
         store.assign(arrays)
         self.runtime.steps_trained = saved["steps_trained"]
         self.runtime.column_names = saved.get("column_names") or {}
-        return self
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments as JSON, defaults included; `CODE` stands for the rest."""

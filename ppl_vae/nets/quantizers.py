@@ -8,6 +8,7 @@ import numpy as np
 from array_api_compat import device
 
 from ppl_vae.backends import Array, Arrays, Backend
+from ppl_vae.errors import require_choice, require_count, require_number
 from ppl_vae.nets.arithmetic import constant, straight_through
 from ppl_vae.nets.layers import MOST_WEIGHTS, Layer
 
@@ -175,6 +176,17 @@ class FiniteScalar(Hard):
         xp, unmoved = self.ppl.xp, self.ppl.xp.zeros_like(h[..., 0])
         self.count_hits(codes.reshape(-1), 1 + unmoved.reshape(-1))
         return straight_through(self.ppl, self.lookup(codes), xp.tanh(h)), unmoved
+
+
+def make_quantizer(
+    name: str, rng: np.random.Generator, codes: int, size: int, decay: float, revive: bool
+) -> Quantizer:
+    """The codebook that a family's `quantizer=` names."""
+    require_choice("quantizer", name, ["nearest", "fsq", "soft"])
+    size, decay = require_count("code_size", size), require_number("decay", decay, below=1)
+    if name == "nearest":
+        return Nearest(rng, codes, size, decay, revive)
+    return Soft(rng, codes, size) if name == "soft" else FiniteScalar(codes, decay)
 
 
 def _factors(codes: int) -> tuple[int, ...]:
