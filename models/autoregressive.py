@@ -35,9 +35,14 @@ class Autoregressive(Chain):
         vocab: tokens are the whole numbers below it.
         length: the most tokens in a sequence.
         pad: what fills the end of a shorter sequence, besides -1.
-        width, depth, heads, dropout: of the transformer.
+        width: of the transformer; a multiple of 2 * heads.
+        depth: its number of layers.
+        heads: of its attention.
+        dropout: the share of its units that training drops.
         decoder: your own causal module, from (rows, positions) of tokens to each next one's logits.
         start: the token that your decoder reads first.
+
+    `backend` and `seed` are GaussianVAE's; `missing` and `condition` are refused.
     """
 
     exact_encoder = True
@@ -84,41 +89,26 @@ class Autoregressive(Chain):
         if not isinstance(decoder, Transformer):
             self.require_causal()
 
-    def require_causal(self) -> None:
-        """A decoder that sees ahead would give a plausible number that is no likelihood."""
-        tokens = np.random.default_rng(0).integers(self.vocab, size=(1, min(self.length, 8)))
-        later = np.arange(tokens.size) >= tokens.size // 2
-        first, second = self.apply(self._logits, np.r_[tokens, (tokens + later) % self.vocab])
-        if np.isnan(first).any():
-            raise ProgramError(f"The decoder gives NaN. Check that it can read start={self.first}.")
-        early = slice(tokens.size // 2 + 1)
-        if not np.allclose(first[early], second[early], rtol=1e-3, atol=1e-4):
-            raise ProgramError(
-                "The decoder is not causal: its logits at a position change with later tokens, or "
-                "from run to run. Mask its attention, and give its dropout an evaluation mode."
-            )
-
-    def _logits(self, tokens: Array) -> Array:
-        return self.predictor().logits(tokens)
-
     def predictor(self) -> Predictor:
         return Predictor(self.ppl, self.ppl.module("decoder", self.decoder), self.vocab, self.first)
 
     def prior(self, like: Array, *given: Array) -> Any:
-        """The empty sequence."""
+        """P_pri(zN) = 1 at the empty sequence"""
         empty = self.ppl.xp.full(like.shape, float(BLANK), device=device(like))
         return self.ppl.dist.Delta(empty, event_dim=1)
 
     def encoder_step(self, level: int, below: Array, *given: Array) -> Any:
+        """P_enc(z_level | below) = 1 at `below` without its last position"""
         xp = self.ppl.xp
         kept = xp.arange(self.length, device=device(below)) < self.length - level
         return self.ppl.dist.Delta(xp.where(kept, 1.0 * below, BLANK), event_dim=1)
 
     def decoder_step(self, level: int, above: Array, *given: Array) -> Any:
+        """P_dec(z_level | above) = P(the one more token of z_level | above)"""
         return self.ppl.distribution(OneMoreToken(self.predictor(), above, self.length - 1 - level))
 
     def all_levels(self, y: Array, **options: Any) -> None:
-        """A causal decoder gives every level's term in one pass."""
+        """prod_t P(y_t | y_<t): a causal decoder gives every level's term in one pass."""
         ppl, predictor = self.ppl, self.predictor()
         tokens = ppl.dist.Categorical(logits=predictor.logits(y, **options))
         with ppl.plate("data", y.shape[0]):
@@ -128,9 +118,11 @@ class Autoregressive(Chain):
         self.all_levels(y, dropout=self.dropout)
 
     def training_programs(self) -> Any:
+        """All levels in one pass, with any dropout."""
         return self.with_dropout if self.dropout else self.all_levels, no_latents
 
     def bound(self) -> Bound:
+        """The log-likelihood itself, from one pass."""
         return Bound("the log-likelihood", self.all_levels, no_latents)
 
     def fit_defaults(self, steps: int, trained: int) -> dict[str, Any]:
@@ -151,7 +143,9 @@ class Autoregressive(Chain):
         top_k: int | None = None,
         seed: int | None = None,
     ) -> np.ndarray:
-        """Draw `n` sequences, with a key-value cache. One that draws `pad` ends there.
+        """Draw `n` sequences, each token from softmax(logits / temperature).
+
+        One that draws `pad` ends there. The built-in transformer uses a key-value cache.
 
         Args:
             prompt: the tokens that all of them start with, or those of each; rows repeat up to `n`.
@@ -182,6 +176,7 @@ class Autoregressive(Chain):
         return np.where(ended, self.pad, tokens)[:, :length]
 
     def impute(self, y: Any, **options: Any) -> Any:
+        """Refused: a sequence takes no missing values."""
         refuse("Autoregressive", "missing values", True, NO_HOLES)
 
     def encode(self, y: Any, *, mean: bool = False, seed: int | None = None) -> Any:
@@ -202,6 +197,23 @@ class Autoregressive(Chain):
         blank = np.c_[y == BLANK, np.ones(len(y), bool)]
         drawn = self.decode({"z1": np.where(blank[:, 1:], BLANK, y)}, mean=mean, seed=seed)
         return np.where(y == BLANK, self.pad, drawn)
+
+    def require_causal(self) -> None:
+        """A decoder that sees ahead would give a plausible number that is no likelihood."""
+        tokens = np.random.default_rng(0).integers(self.vocab, size=(1, min(self.length, 8)))
+        later = np.arange(tokens.size) >= tokens.size // 2
+        first, second = self.apply(self._logits, np.r_[tokens, (tokens + later) % self.vocab])
+        if np.isnan(first).any():
+            raise ProgramError(f"The decoder gives NaN. Check that it can read start={self.first}.")
+        early = slice(tokens.size // 2 + 1)
+        if not np.allclose(first[early], second[early], rtol=1e-3, atol=1e-4):
+            raise ProgramError(
+                "The decoder is not causal: its logits at a position change with later tokens, or "
+                "from run to run. Mask its attention, and give its dropout an evaluation mode."
+            )
+
+    def _logits(self, tokens: Array) -> Array:
+        return self.predictor().logits(tokens)
 
 
 @dataclass(frozen=True)

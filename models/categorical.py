@@ -52,16 +52,20 @@ class CategoricalVAE(Family):
         self.assemble(backend, seed, binarize=binarize)
 
     def model(self, y: Array, *given: Array) -> Array:
+        """P_pri(k) N(z; 0, I) P_dec(y | k, z), with P_pri(k) = softmax(learned logits)_k"""
         prior = self.ppl.param("prior.logits", np.zeros(self.classes, np.float32))
         return self.model_given(y, given, self.shifted(prior, self.shift, given))
 
     def guide(self, y: Array, *given: Array) -> None:
+        """P_enc(k | y) P_enc(z | y, k), with k marked for enumeration"""
         self.guide_given(y, given, self.class_logits(y, given))
 
     def class_logits(self, y: Array, given: Batch) -> Array:
+        """ln P_enc(k | y), up to a constant"""
         return self.ppl.module("classifier", self.classifier)(self.features(y, given))
 
     def model_given(self, y: Array, given: Batch, class_logits: Array) -> Array:
+        """The model, with these logits for P_pri(k)."""
         ppl = self.ppl
         decoder = ppl.module("decoder", self.decoder)
         with ppl.plate("data", y.shape[0]):
@@ -72,6 +76,7 @@ class CategoricalVAE(Family):
             return self.observe(decoder(self.code(code, given)), y, given, code.ndim - 1)
 
     def guide_given(self, y: Array, given: Batch, class_logits: Array) -> None:
+        """The guide, with these logits for P_enc(k | y)."""
         ppl = self.ppl
         encoder = self.encoder and ppl.module("encoder", self.encoder)
         with ppl.plate("data", y.shape[0]):

@@ -17,6 +17,11 @@ class Chain(VAE, ABC):
 
     P_enc = P_enc(z1 | y) ... P_enc(zN | z(N-1)), and P_gen = P_pri(zN) ... P_dec(y | z1).
     Each step returns a distribution, and gets the data's further arguments as `given`.
+
+    Args:
+        levels: N.
+        backend: "pyro" or "numpyro".
+        **options: as for `VAE`, such as `example` and `seed`.
     """
 
     def __init__(self, levels: int, backend: str = "pyro", **options: Any) -> None:
@@ -36,6 +41,7 @@ class Chain(VAE, ABC):
         """P_dec(z_level | z_(level + 1))"""
 
     def model(self, y: Array, *given: Array) -> Array:
+        """P_pri(zN) P_dec(z(N-1) | zN) ... P_dec(y | z1), with one site a level"""
         with self.ppl.plate("data", y.shape[0]):
             step = self.prior(y, *given)
             for level in range(self.levels, 0, -1):
@@ -47,6 +53,7 @@ class Chain(VAE, ABC):
         return self.ppl.sample("y", output, obs=y)
 
     def guide(self, y: Array, *given: Array) -> None:
+        """P_enc(z1 | y) ... P_enc(zN | z(N-1)), with one site a level"""
         if self.refusal:  # only a stock handler gets here
             warnings.warn(
                 f"This runs {self.levels} levels one by one. pv.fit and pv.evaluate take one pass.",

@@ -32,7 +32,13 @@ NO_HOLES = (
 
 
 class Diffusion(DiffusionChain):
-    """A hierarchical Gaussian VAE whose encoder only adds noise; `DiffusionChain` has its bound.
+    """A hierarchical Gaussian VAE whose encoder only adds noise.
+
+    With x the data scaled to [-1, 1], or real data as it is, z_l = signal_l x + noise_l eps, where
+    signal_l^2 + noise_l^2 = 1 and SNR_l = signal_l^2 / noise_l^2. A denoiser estimates x, and
+
+        -ELBO = -E ln P_dec(y | z1) + KL(P_enc(zN | y), N(0, I))
+                + sum_l (SNR_l - SNR_(l+1)) E|x - estimate(z_(l+1))|^2 / 2
 
     Args:
         likelihood: "bernoulli" for bits, "logistic_mixture" for 0 to 255, or "normal" for real
@@ -40,14 +46,17 @@ class Diffusion(DiffusionChain):
         levels: N, or None for continuous time.
         schedule: "log_snr" falls evenly between the ends `log_snr`; "linear" and "cosine" are the
             published ones of 1,000 levels. Other numbers of levels lie on the same curve.
-        prediction: the denoiser's output, "v" or "noise".
+        prediction: the denoiser's output, "noise" for eps, or "v" for signal eps - noise x.
         loss: "bound", or "simple" for the denoiser's plain squared error. No score changes.
         network: "unet" or "mlp"; by default a U-Net for images.
-        hidden, blocks: the width of each of its stages, and their depth.
+        hidden: the width of each of its stages.
+        blocks: the depth of each stage.
         denoiser: your own module, of (z, log-SNR of each row), and with classes also the labels.
         classes: the data is then (y, labels), with -1 for none.
         label_dropout: the share of labels that training hides, as guidance needs.
         condition: in place of `classes`, with no guidance. The denoiser gets it as one vector.
+
+    The other arguments are GaussianVAE's; `missing` is refused.
     """
 
     def __init__(
@@ -225,7 +234,10 @@ class Diffusion(DiffusionChain):
         refuse("Diffusion", "missing values", True, NO_HOLES)
 
     def noise_profile(self, y: Any, *, points: int = 40, seed: int = 0) -> NoiseProfile:
-        """Where along the noise the examples' bits are spent; `.plot()` draws it."""
+        """Where along the noise the examples' bits are spent; `.plot()` draws it.
+
+        It is SNR |x - estimate(z)|^2 / 2 in bits a dimension, at `points` evenly spaced log-SNRs.
+        """
         (y, *labels), _, rng = self._prepared(y, seed)
         grid = np.linspace(self.log_snr[-1], self.log_snr[0], require_count("points", points, 2))
         costs = [
@@ -316,4 +328,4 @@ class _Sampler:
         visited = np.linspace((self.level or vae.levels) - 1, 0, self.steps).round().astype(int)
         z = z if self.level else ppl.normal(z)
         estimate = vae.reverse(z, given, self.guidance).run(z, vae.log_snr[visited], self.ancestral)
-        return vae.drawn(vae.decoder(estimate), self.mean)
+        return vae.draw_or_mean(vae.decoder(estimate), self.mean)

@@ -19,11 +19,7 @@ from ppl_vae.vae import Bound
 
 
 class DiffusionChain(Chain, Family):
-    """z_l = signal_l x + noise_l eps, and P_dec(z_l | z_(l+1)) = P_enc(z_l | z_(l+1), estimated x).
-
-    -ELBO = -E ln P_dec(y | z1) + KL(P_enc(zN | y), N(0, I))
-            + sum_l (SNR_l - SNR_(l+1)) E|x - estimate(z_(l+1))|^2 / 2
-    """
+    """The programs of `Diffusion`: z_l = signal_l x + noise_l eps, and a denoiser estimates x."""
 
     signal: Signal
     """Gives x from y, and P_dec(y | an estimate of x)."""
@@ -39,6 +35,7 @@ class DiffusionChain(Chain, Family):
     label_dropout: float
 
     def reverse(self, like: Array, given: Batch, guidance: float = 1.0) -> Reverse:
+        """The denoiser under the labels or the condition in `given`."""
         labels = self.condition.vector(self.ppl, given) if self.given else next(iter(given), None)
         if self.classes and labels is None:
             labels = constant(self.ppl, np.full(like.shape[0], -1), like, self.ppl.xp.int32)
@@ -46,18 +43,22 @@ class DiffusionChain(Chain, Family):
         return Reverse(self.ppl, net, self.prediction, self.signal.bounded, labels, guidance)
 
     def normal(self, loc: Array, scale: Any) -> Any:
+        """N(loc, scale^2), over whole examples"""
         if self.continuous:
             raise ProgramError("Continuous time has no site a level. Use vae.with_levels(n).")
         return self.ppl.dist.Normal(loc, scale + 0 * loc).to_event(len(self.shape))
 
     def decoder(self, estimate: Array) -> Any:
+        """P_dec(y | z1), around the estimate of x from z1"""
         spread = math.exp(-self.log_snr[0] / 2)
         return self.signal.decoder(self.ppl, estimate, spread).to_event(len(self.shape))
 
     def prior(self, like: Array, *given: Array) -> Any:
+        """P_pri(zN) = N(0, I)"""
         return self.normal(self.ppl.xp.zeros_like(1.0 * like), 1.0)
 
     def encoder_step(self, level: int, below: Array, *given: Array) -> Any:
+        """P_enc(z_l | z_(l-1)) = N(a z_(l-1), 1 - a^2), for a = signal_l / signal_(l-1); z0 is x"""
         now, before = self.log_snr[level - 1], self.log_snr[level - 2] if level > 1 else np.inf
         sigmoid = scipy.special.expit
         shrink, added = sigmoid(now) / sigmoid(before), -sigmoid(-now) * np.expm1(now - before)
@@ -65,6 +66,7 @@ class DiffusionChain(Chain, Family):
         return self.normal(math.sqrt(shrink) * below, math.sqrt(added))
 
     def decoder_step(self, level: int, above: Array, *given: Array) -> Any:
+        """P_dec(z_l | z_(l+1)) = P_enc(z_l | z_(l+1), x = estimate(z_(l+1)))"""
         reverse, at = self.reverse(above, given), constant(self.ppl, self.log_snr[level], above)
         estimate = reverse.estimate(above, at, reverse.output(above, at))
         if level == 0:
@@ -100,18 +102,22 @@ class DiffusionChain(Chain, Family):
                 ppl.penalty("simple", error + plain.log_prob(y) + gain - prior - levels)
 
     def half_square(self, x: Array) -> Array:
+        """|x|^2 / 2 for each example"""
         return sum_last(self.ppl.xp, x * x, len(self.shape)) / 2
 
     def training_model(self, y: Array, *given: Array) -> None:
+        """`one_level`, with a share `label_dropout` of the labels hidden."""
         if self.classes and given:
             hidden = self.ppl.uniform(1.0 * given[0]) < self.label_dropout
             given = (self.ppl.xp.where(hidden, -1, given[0]),)
         self.one_level(y, *given, simple=self.simple)
 
     def training_programs(self) -> Any:
+        """One random level a row, in place of the whole chain."""
         return self.training_model, no_latents
 
     def bound(self) -> Bound:
+        """The ELBO, from one random level a draw."""
         time = "in continuous time" if self.continuous else f"of {self.levels} levels"
         return Bound(f"the ELBO {time}", self.one_level, no_latents)
 

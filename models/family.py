@@ -43,7 +43,10 @@ class Family(VAE):
         condition: Conditioning = None,
         axes: int = 0,
     ) -> None:
-        """The networks convolve over `axes` axes. With 2, an image's channels go last inside."""
+        """Read the arguments that all families share.
+
+        The networks convolve over `axes` axes. With 2, an image's channels go last inside.
+        """
         self.given_shape = read_sizes("shape", shape)
         self.shape = channels_last(self.given_shape) if axes == 2 else self.given_shape
         self.likelihood = get_likelihood(likelihood, self.shape)
@@ -53,7 +56,10 @@ class Family(VAE):
             self.given["size"] = np.ones((), np.float32)
 
     def assemble(self, backend: str, seed: int, *own: np.ndarray, **options: Any) -> None:
-        """`own` are examples of the family's own arguments between y and `given`."""
+        """End the constructor: make the VAE, with `options` as for `VAE`.
+
+        `own` are examples of the family's own arguments between y and `given`.
+        """
         example = (np.zeros(self.shape, np.float32), *own, *self.given.values())
         model, guide = options.pop("programs", None) or (self.model, self.guide)
         VAE.__init__(self, model, guide, backend, example=example, seed=seed, **options)
@@ -98,13 +104,14 @@ class Family(VAE):
         return make_shift(rng, self.condition.width("prior"), outputs)
 
     def shifted(self, parameters: Array, shift: Linear | None, given: Batch) -> Array:
+        """The prior's `parameters` + shift(condition), for a layer from `prior_shift`."""
         if shift is None:
             return parameters
         vector = self.condition.vector(self.ppl, given)
         return parameters + self.ppl.module("prior.shift", shift)(vector)
 
     def bound_likelihood(self, given: Batch, positions: int = 0) -> Likelihood:
-        """For outputs with `positions` further axes after that of the examples."""
+        """The likelihood with its weights and sizes, for outputs at `positions` further axes."""
         likelihood = self.ppl.module("likelihood", self.likelihood)
         if "size" in self.given:
             log_size = self.ppl.xp.log(given[-1] + 1e-30)  # a blank stand-in has size 0
@@ -115,7 +122,7 @@ class Family(VAE):
         """Inside the data plate, the site "y" for a decoder's output or distribution."""
         return self.bound_likelihood(given).observe("y", output, y, self.missing, batch_dims)
 
-    def drawn(self, decoder: Any, mean: bool) -> Array:
+    def draw_or_mean(self, decoder: Any, mean: bool) -> Array:
         """In a sampler, a draw of y from P_dec, or its mean."""
         return self.ppl.point_estimate(decoder) if mean else self.ppl.sample("y", decoder)
 
@@ -146,7 +153,7 @@ class Family(VAE):
         self, n: int | None = None, *, like: Any = None, mean: bool = False,
         seed: int | None = None, **given: Any,
     ) -> Any:  # fmt: skip
-        """As `VAE.generate`. `label`, `covariates` and `size` hold one entry, or one a row."""
+        """As `VAE.generate`, with `label=`, `covariates=` and `size=`: one entry, or one a row."""
         return super().generate(n, like=self._like(like, given, n), mean=mean, seed=seed)
 
     def decode(

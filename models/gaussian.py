@@ -17,6 +17,8 @@ from ppl_vae.nets.shifts import shifted_mixture, shifted_normal
 class GaussianVAE(Family):
     """P_pri(z) = N(0, I), P_enc(z | y) = N(loc(y), scale(y)^2), P_dec(y | z) = likelihood(dec(z)).
 
+    -ELBO = KL(P_enc(z | y), P_pri(z)) + E[-ln P_dec(y | z)]
+
     Args:
         shape: the shape of one example.
         latent: the length of z.
@@ -24,6 +26,7 @@ class GaussianVAE(Family):
         network: "mlp", or "conv" for images, with their channels first, last or left out.
         hidden: the encoder's widths or channels; the decoder mirrors them.
         encoder_hidden: other widths for the encoder alone.
+        activation: "silu", "relu", "tanh", "softplus" or "sigmoid".
         guide: "diagonal"; "low_rank", which adds `rank` directions of covariance; or "flow",
             which warps the noise by `flow_layers` couplings.
         prior: "normal"; "mixture", of `components` learned Normals; or "vamp", of the encoder's
@@ -36,6 +39,8 @@ class GaussianVAE(Family):
         missing: NaN and masked entries are missing values, and the encoder sees which they are.
         condition: a number of labels, or a `Condition`. The data is then a tuple.
         binarize: "dynamic" or "threshold", for grey images under a Bernoulli.
+        backend: "pyro" or "numpyro".
+        seed: fixes the initial weights and all later noise.
     """
 
     def __init__(
@@ -91,6 +96,7 @@ class GaussianVAE(Family):
         self.assemble(backend, seed, binarize=binarize, encoder_owns=owned)
 
     def model(self, y: Array, *given: Array) -> Array:
+        """P_gen(y, z) = P_pri(z) P_dec(y | z)"""
         ppl = self.ppl
         decoder = ppl.module("decoder", self.decoder)
         prior = self._prior(y, given)
@@ -99,6 +105,7 @@ class GaussianVAE(Family):
             return self.observe(decoder(self.code(z, given)), y, given)
 
     def guide(self, y: Array, *given: Array) -> Array:
+        """P_enc(z | y)"""
         ppl = self.ppl
         encoder = ppl.module("encoder", self.encoder)
         head = ppl.module("guide", self.head) if self.head else self._normal

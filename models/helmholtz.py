@@ -22,6 +22,8 @@ class HelmholtzMachine(Family, Chain):
 
     Args:
         layers: the number of bits in z1, ..., zN.
+
+    The other arguments are GaussianVAE's.
     """
 
     def __init__(
@@ -56,16 +58,20 @@ class HelmholtzMachine(Family, Chain):
         return list(zip([bottom, *((size,) for size in self.layers)], self.layers, strict=False))
 
     def bits(self, logits: Array) -> Any:
+        """Independent bits, each 1 with probability sigmoid(its logit)."""
         return self.ppl.dist.Bernoulli(logits=logits).to_event(1)
 
     def prior(self, like: Array, *given: Array) -> Any:
+        """P_pri(zN) = Bernoulli(sigmoid(b))"""
         logits = self.ppl.param("prior.logits", np.zeros(self.layers[-1], np.float32))
         return self.bits(self.shifted(logits, self.shift, given))
 
     def encoder_step(self, level: int, below: Array, *given: Array) -> Any:
+        """P_enc(z_level | below) = Bernoulli(sigmoid(below W + b))"""
         net = self.ppl.module(f"encoder.{level - 1}", self.up[level - 1])
         return self.bits(net(self.features(below, given) if level == 1 else below))
 
     def decoder_step(self, level: int, above: Array, *given: Array) -> Any:
+        """P_dec(z_level | above) = Bernoulli(sigmoid(above W + b)); at level 0, the likelihood"""
         output = self.ppl.module(f"decoder.{level}", self.down[level])(self.code(above, given))
         return self.bits(output) if level else self.bound_likelihood(given)(output)

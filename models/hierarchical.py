@@ -19,6 +19,9 @@ from ppl_vae.objectives import ELBO
 class HierarchicalVAE(Family, Chain):
     """A chain of diagonal Normals, with P_pri(zN) = N(0, I) and a bottom-up encoder.
 
+    P_enc(z_l | z_(l-1)) and P_dec(z_l | z_(l+1)) are each N(loc, scale^2), with loc and scale from
+    a network of their own. P_dec(y | z1) is the likelihood.
+
     Args:
         latents: the lengths of z1, ..., zN.
         step_hidden: the widths of each network between two latents.
@@ -65,16 +68,19 @@ class HierarchicalVAE(Family, Chain):
         self.assemble(backend, seed, binarize=binarize)
 
     def prior(self, like: Array, *given: Array) -> Any:
+        """P_pri(zN) = N(0, I), whose loc and scale a condition moves"""
         if self.shift:
             return shifted_normal(self.ppl, self.shifted(0.0, self.shift, given))
         return standard_normal(self.ppl, self.latents[-1], like)
 
     def encoder_step(self, level: int, below: Array, *given: Array) -> Any:
+        """P_enc(z_level | below) = N(loc(below), scale(below)^2)"""
         net = self.ppl.module(f"encoder.{level}", self.up[level - 1])
         output = net(self.features(below, given) if level == 1 else below)
         return normal_head(self.ppl, output, self.latents[level - 1])
 
     def decoder_step(self, level: int, above: Array, *given: Array) -> Any:
+        """P_dec(z_level | above) = N(loc(above), scale(above)^2); at level 0, the likelihood"""
         output = self.ppl.module(f"decoder.{level}", self.down[level])(self.code(above, given))
         if level == 0:
             return self.bound_likelihood(given)(output)

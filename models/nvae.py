@@ -33,6 +33,8 @@ class NVAE(Family):
             number for each scale, from the coarsest to that of half the image.
         latent: the channels of each group.
         channels: the networks' width at the finest scale; the others have twice as many.
+
+    The other arguments are GaussianVAE's.
     """
 
     def __init__(
@@ -68,10 +70,12 @@ class NVAE(Family):
         self.assemble(backend, seed, binarize=binarize)
 
     def model(self, y: Array, *given: Array) -> Array:
+        """P_gen(y, z) = prod_l P_pri(z_l | z_>l) P_dec(y | z)"""
         with self.ppl.plate("data", y.shape[0]):
             return self.observe(self.descend(1.0, given), y, given)
 
     def tower(self, given: Batch) -> TopDown:
+        """The top-down network, whose first state a condition moves."""
         decoder = self.ppl.module("decoder", self.decoder)
         if self.shift:
             decoder.start = decoder.start + self.shifted(0.0, self.shift, given)[:, None, None]
@@ -91,6 +95,7 @@ class NVAE(Family):
         return self.bound_likelihood(given)(decoder.output(state))
 
     def guide(self, y: Array, *given: Array) -> None:
+        """P_enc(z | y) = prod_l P_enc(z_l | z_>l, y), down the model's own tower"""
         ppl = self.ppl
         encoder, decoder = ppl.module("encoder", self.encoder), self.tower(given)
         features = encoder(self.features(y, given).reshape(-1, *self.image))
@@ -103,6 +108,7 @@ class NVAE(Family):
             decoder.descend(posterior)
 
     def draw(self, group: int, loc: Array, log_scale: Array) -> Array:
+        """The site of a group, counted from the top: N(loc, exp(log_scale)^2)."""
         normal = self.ppl.dist.Normal(loc, self.ppl.xp.exp(log_scale))
         return self.ppl.sample(f"z{self.levels - group}", normal.to_event(3))
 
@@ -112,7 +118,7 @@ class NVAE(Family):
         return {"objective": objective, "lr": 5e-3, "clip": 1.0}
 
     def generate(self, n: int | None = None, *, temperature: float = 1.0, **options: Any) -> Any:
-        """As `VAE.generate`. A `temperature` below 1 narrows the prior of every group."""
+        """As `Family.generate`, with each group from N(loc, (temperature scale)^2)."""
         if require_number("temperature", temperature, above=0) == 1:
             return super().generate(n, **options)
         mean, seed = options.pop("mean", False), options.pop("seed", None)
@@ -129,7 +135,7 @@ class _Tempered:
 
     def __call__(self, like: Array, *given: Array) -> Array:
         with self.vae.ppl.plate("data", like.shape[0]):
-            return self.vae.drawn(self.vae.descend(self.temperature, given), self.mean)
+            return self.vae.draw_or_mean(self.vae.descend(self.temperature, given), self.mean)
 
 
 def _scales(grid: Grid, groups: int | Sequence[int], channels: int) -> list[Scale]:

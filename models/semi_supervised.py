@@ -26,10 +26,17 @@ RULED_OUT = -1e4
 class SemiSupervisedVAE(CategoricalVAE):
     """A CategoricalVAE whose class is known for some rows. Its data is `(y, labels)`, or `y` alone.
 
-    A label of -1 or NaN is unknown. Such a row is scored by P_gen(y), with the class summed out
-    under a uniform prior; a labeled row is scored by P_gen(y | k). Training adds
-    -alpha ln P_enc(k | y) for each labeled row, which reaches no score. Covariates and a size
-    factor follow the labels, which must then be there.
+    A labeled row is scored by P_gen(y | k), the integral of N(z; 0, I) P_dec(y | k, z) over z. A
+    label of -1 or NaN is unknown, and its row is scored by P_gen(y) = sum_k P_gen(y | k) / classes.
+    Covariates and a size factor follow the labels, which must then be there. `generate` takes a
+    `label`.
+
+    Args:
+        classes: the number of values of k.
+        latent: the length of the style z.
+        alpha: training adds -alpha ln P_enc(k | y) for each labeled row, which reaches no score.
+
+    The other arguments are GaussianVAE's.
     """
 
     def __init__(
@@ -63,11 +70,13 @@ class SemiSupervisedVAE(CategoricalVAE):
         super().assemble(backend, seed, *own, **options)
 
     def model(self, y: Array, labels: Array | None = None, *given: Array) -> Array:
+        """P_pri(k) N(z; 0, I) P_dec(y | k, z), where a known label has P_pri(k) = 1"""
         uniform = self.ppl.xp.zeros(self.classes, device=device(y))
         logits = self.shifted(uniform, self.shift, given)
         return self.model_given(y, given, self.unless_known(labels, logits))
 
     def guide(self, y: Array, labels: Array | None = None, *given: Array) -> None:
+        """P_enc(k | y) P_enc(z | y, k), where a known label has P_enc(k | y) = 1"""
         ppl = self.ppl
         logits = self.class_logits(y, given)
         if labels is not None:
@@ -78,6 +87,7 @@ class SemiSupervisedVAE(CategoricalVAE):
         self.guide_given(y, given, self.unless_known(labels, logits))
 
     def unless_known(self, labels: Array | None, logits: Array) -> Array:
+        """The logits, or for a labeled row ones that rule out the other classes."""
         if labels is None:
             return logits
         certain = RULED_OUT * (1 - one_hot(self.ppl, self.classes, labels))
@@ -107,7 +117,7 @@ class SemiSupervisedVAE(CategoricalVAE):
         return sampling.over_rows(data, _probabilities, (), {}, seed)["k"]
 
     def classify(self, y: Any, *, seed: int = 0) -> np.ndarray:
-        """The likeliest class of each example."""
+        """argmax_k P_enc(k | y) for each example. Labels in the data are ignored."""
         return self.class_probabilities(y, seed=seed).argmax(axis=1)
 
 

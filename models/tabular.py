@@ -40,7 +40,11 @@ class Group(NamedTuple):
 
 
 class TabularVAE(VAE):
-    """P_pri(z) prod_j P_dec(column j | z), over the values that a row has. See `from_frame`."""
+    """P_gen(row, z) = P_pri(z) prod_j P_dec(column j | z), over the values that a row has.
+
+    P_pri(z) is a learned mixture of Normals, and P_enc(z | row) a diagonal Normal that sees which
+    values are missing. Construct it by `from_frame`.
+    """
 
     missing = True
 
@@ -65,6 +69,7 @@ class TabularVAE(VAE):
             condition: columns that the prior, encoder and decoder see, and that are not scored.
             latent: the length of z; by default about half the number of columns.
             components: the Normals in the learned prior of z, which lets rows form clusters.
+            hidden: the encoder's widths; the decoder mirrors them.
         """
         from ppl_vae.data.schema import read_schema
 
@@ -109,6 +114,7 @@ class TabularVAE(VAE):
 
     @property
     def groups(self) -> tuple[Group, ...]:
+        """The programs' arguments in order: the scored columns, and then the conditions."""
         return (*self.scored, *self.given)
 
     @property
@@ -117,6 +123,7 @@ class TabularVAE(VAE):
         return {f.name: f.likelihood["name"] if f.likelihood else f.kind for f in self.fields}
 
     def model(self, *columns: Array) -> None:
+        """P_pri(z) prod_j P_dec(column j | z), with one site for each group of like columns"""
         ppl, given = self.ppl, columns[len(self.scored) :]
         decoder = ppl.module("decoder", self.decoder)
         prior = ppl.module("prior", self.prior)
@@ -132,6 +139,7 @@ class TabularVAE(VAE):
                 start += size
 
     def guide(self, *columns: Array) -> None:
+        """P_enc(z | row) = N(loc(row), scale(row)^2)"""
         ppl = self.ppl
         output = ppl.module("encoder", self.encoder)(self._features(self.groups, columns))
         with ppl.plate("data", columns[0].shape[0]):
@@ -201,6 +209,7 @@ class TabularVAE(VAE):
         return frame.set_axis(like.index) if len(frame) == len(like) else frame
 
     def reconstruct(self, y: Any, **options: Any) -> Any:
+        """As `VAE.reconstruct`, as a DataFrame. Columns that are not modeled keep their values."""
         frame = super().reconstruct(y, **options)
         if not is_frame(y):
             return frame
@@ -211,7 +220,10 @@ class TabularVAE(VAE):
     def impute(
         self, y: Any, *, draws: int = 1000, mean: bool = True, seed: int | None = None
     ) -> Any:
-        """A copy of the DataFrame with the holes of its modeled and constant columns filled."""
+        """A copy of the DataFrame with the holes of its modeled and constant columns filled.
+
+        A hole gets E[value | the rest of its row], or its likeliest class; see `VAE.impute`.
+        """
         from ppl_vae.data.schema import require_frame
 
         require_frame(y)

@@ -41,22 +41,30 @@ NO_CONDITION = (
 class VQVAE(VQPrograms):
     """Data as tokens. `pv.fit` trains encoder and decoder, and `fit_prior` then a transformer.
 
+    The encoder gives a vector h at each position, whose code is argmin_k |h - vector k|^2, and
+    -ELBO = -ln P_dec(y | codes) - ln P_pri(codes). The prior is uniform until `fit_prior`.
+
     Args:
-        codes, code_size: K, and the length of each code's vector.
+        codes: K, the number of vectors.
+        code_size: the length of each. Under "fsq" it follows from `codes`.
         network: "conv" for images, "conv1d" for (time,) and (time, channels), or "mlp".
         patch: the side that a code stands for, a power of 2; by default 4.
         positions: for "mlp", the codes of an example; by default 4.
+        hidden: the networks' widths: one for each halving, or for each layer of an "mlp".
         local: each code is decoded into its own patch alone.
         quantizer: "nearest"; "fsq", a fixed grid of codes; or "soft", for
             P_enc(k | y) proportional to exp(-|h - vector k|^2 / temperature).
-        decay, revive: of the running means that place the codes; and whether dead ones move.
+        decay: of the running means that place the codes.
+        revive: dead codes move to badly served points.
         commitment: training adds this times the mean of (h - its code)^2 for each value of y.
         enumerate: sum out the soft encoder's codes; by default, wherever that is exact.
         prior: "transformer" constructs the second stage, as `fit_prior` leaves it.
         prior_size: the transformer's width, depth and heads.
         condition: for the encoder and the decoder, so that the codes need not hold it.
-        encoder, decoder: your own modules, between a batch and (rows, *token_shape, code_size).
-            A local decoder maps (rows, code_size) to patches.
+        encoder: your own module, from a batch to `(rows, *token_shape, code_size)`.
+        decoder: your own module, the other way. A local one maps (rows, code_size) to patches.
+
+    The other arguments are GaussianVAE's.
     """
 
     def __init__(
@@ -184,7 +192,10 @@ class VQVAE(VQPrograms):
     def detokenize(
         self, tokens: Any, *, mean: bool = True, seed: int | None = None, **given: Any
     ) -> np.ndarray:
-        """E[y | codes], or without `mean` a draw. The codes may be flat."""
+        """E[y | codes], or without `mean` a draw. The codes may be flat.
+
+        `label=`, `covariates=` and `size=` hold one entry, or one a row.
+        """
         tokens = read_codes(tokens, self.codes, self.token_shape)
         conditions = self.conditions(given, len(tokens))
         drawn = self.apply(_Decoding(self, mean), tokens, *conditions, seed=seed)
@@ -207,7 +218,10 @@ class VQVAE(VQPrograms):
         seed: int | None = None,
         **given: Any,
     ) -> np.ndarray:
-        """Draw codes from the prior, as `Autoregressive.generate` does, and decode them."""
+        """Draw codes from the prior, as `Autoregressive.generate` does, and decode them.
+
+        Conditions go by name, as for `detokenize`.
+        """
         sampling.require_room(require_count("n", n), math.prod(self.shape))
         seed = self._seed(seed)
         complete = Completion.checked(self, temperature, top_k)
@@ -275,4 +289,4 @@ class _Decoding:
     def __call__(self, codes: Array, *given: Array) -> Array:
         vae = self.vae
         decoder = vae.decoded(vae.bound_quantizer().lookup(codes), given)
-        return vae.tiling.joined(vae.ppl.xp, vae.drawn(decoder, self.mean))
+        return vae.tiling.joined(vae.ppl.xp, vae.draw_or_mean(decoder, self.mean))

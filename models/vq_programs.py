@@ -19,11 +19,7 @@ from ppl_vae.objectives import EMVAE
 
 
 class VQPrograms(Family):
-    """The encoder gives a vector h at each position, and its code is the nearest of K vectors.
-
-    -ELBO = -ln P_dec(y | codes) - ln P_pri(codes). `pv.fit` trains encoder and decoder under a
-    uniform prior; `fit_prior` then freezes the encoder and fits a transformer to the codes.
-    """
+    """The programs of `VQVAE`: at each position a vector h, and the code nearest to it."""
 
     codes: int
     """K"""
@@ -41,6 +37,7 @@ class VQPrograms(Family):
     temperature: float
 
     def sampled_model(self, y: Array, *given: Array, training: bool) -> Array:
+        """P_pri(codes) P_dec(y | the codes' vectors)"""
         ppl, quantizer = self.ppl, self.bound_quantizer()
         with ppl.plate("data", y.shape[0]):
             vectors = quantizer.lookup(ppl.sample("codes", self.code_prior(y)))
@@ -49,6 +46,7 @@ class VQPrograms(Family):
             return self.observe(self.decoded(vectors, given), self.tiling.cut(ppl.xp, y), given)
 
     def sampled_guide(self, y: Array, *given: Array, training: bool) -> None:
+        """P_enc(codes | y): 1 at the nearest codes, or a soft encoder's Categorical at each."""
         ppl, quantizer, h = self.ppl, self.bound_quantizer(), self.encoded(y, *given)
         if self.soft:
             logits = self.soft_logits(quantizer, h)
@@ -95,7 +93,7 @@ class VQPrograms(Family):
         return self.ppl.stop_gradient(h) if self.prior else h
 
     def soft_logits(self, quantizer: Quantizer, h: Array) -> Array:
-        """ln P_enc(k | y) at each position."""
+        """ln P_enc(k | y) = ln softmax(-|h - vector k|^2 / temperature) at each position"""
         logits = self.ppl.nn.log_softmax(quantizer.closeness(h) / self.temperature)
         note_usage(self.ppl, self.ppl.xp.mean(self.ppl.xp.exp(logits), axis=(0, 1)))
         return logits
@@ -115,6 +113,7 @@ class VQPrograms(Family):
         return likelihood(outputs)
 
     def code_prior(self, like: Array) -> Any:
+        """P_pri(codes): uniform, or in the second stage prod_t P(code_t | codes before it)."""
         if self.prior:
             return self.ppl.distribution(Tokens(self.predictor(), self.positions, like))
         even = self.ppl.xp.zeros(self.codes, device=device(like))
@@ -124,6 +123,7 @@ class VQPrograms(Family):
         return Predictor(self.ppl, self.ppl.module("prior", self.prior), self.codes, self.codes)
 
     def training_programs(self) -> Any:
+        """The ELBO's mean over all states as one matrix product, where there is one."""
         if self.summed and self.affine:
             return self.summed.mean_model, self.summed.mean_guide
         return None

@@ -36,7 +36,8 @@ class VAE:
     """P_gen(y, z) as a model and P_enc(z | y) as a guide, both functions of a batch.
 
     Args:
-        model, guide: plain Pyro or NumPyro programs.
+        model: a plain Pyro or NumPyro program, which observes the data.
+        guide: one with the same arguments, which draws the model's latents.
         backend: "pyro" or "numpyro".
         params: trained values for all parameters, such as NumPyro's `svi.get_params(state)`.
         kwargs: keyword arguments for both programs.
@@ -49,7 +50,7 @@ class VAE:
         seed: fixes the initial weights and all later noise.
 
     A family is a subclass that passes its own `model` and `guide` methods, and may override the
-    hooks below.
+    members whose docstrings start with "Hook".
     """
 
     families: ClassVar[dict[str, type[VAE]]] = {}
@@ -168,6 +169,7 @@ class VAE:
 
     @property
     def ppl(self) -> Backend:
+        """The back end: the statements `sample`, `plate`, `param` and `module`, `dist` and `xp`."""
         return get_backend(self.backend)
 
     def initialize(self, data: Any) -> Self:
@@ -194,9 +196,13 @@ class VAE:
     def generate(
         self, n: int | None = None, *, like: Any = None, mean: bool = False, seed: int | None = None
     ) -> Any:
-        """Draw `n` new examples from P_gen(y); with `mean`, give E[y | z] for each drawn z.
+        """Draw new examples from P_gen(y), by z ~ P_pri(z) and then y ~ P_dec(y | z).
 
-        `like` is a batch that supplies shapes and conditioning; its rows repeat up to `n`.
+        Args:
+            n: their number; by default, one for each row of `like`, or else one.
+            like: a batch that supplies shapes and conditioning; its rows repeat up to `n`.
+            mean: give E[y | z] for each drawn z.
+            seed: fixes the draw. Without it, each call draws afresh.
         """
         data, sampler = self._template("generate", like, n), self.sampler()
         if sampler and not mean:

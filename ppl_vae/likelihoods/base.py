@@ -21,7 +21,11 @@ GAIN = 10.0
 
 @dataclasses.dataclass
 class Likelihood(Layer, ABC):
-    """A dataclass of settings, and a layer from a decoder's output to a distribution."""
+    """P_dec(y | a decoder's output): a dataclass of settings, and a layer to a distribution.
+
+    A subclass registers its name, as in `class Mine(Likelihood, name="mine")`, and gives
+    `elementwise`.
+    """
 
     by_name: ClassVar[dict[str, type[Likelihood]]] = {}
     name: ClassVar[str]
@@ -110,6 +114,7 @@ class Likelihood(Layer, ABC):
         return values.to_event(len(self.shape) - len(values.event_shape))
 
     def to_json(self) -> dict[str, Any]:
+        """Its name and settings, which `get_likelihood` reads back."""
         return {"name": self.name, **dataclasses.asdict(self)}
 
 

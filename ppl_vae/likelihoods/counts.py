@@ -103,9 +103,12 @@ class ZeroInflatedCounts(Density):
 
 @dataclass
 class Poisson(Likelihood, name="poisson"):
-    """Counts with mean s exp(output + b). With `size_factor`, s is the data's last argument.
+    """P(y) = m^y e^-m / y!, with mean m = s exp(output + b).
 
-    Each feature's b starts from its mean in the data.
+    b is learned, and starts from the data's mean: one for each feature, or one for an image.
+
+    Args:
+        size_factor: s is the data's last argument; otherwise it is 1.
     """
 
     size_factor: bool = False
@@ -136,7 +139,11 @@ class Poisson(Likelihood, name="poisson"):
 
 @dataclass
 class NegativeBinomial(Poisson, name="negative_binomial"):
-    """As Poisson, with variance mean + mean^2 / r, and a learned r for each feature."""
+    """P(y) = Gamma(y + r) / (Gamma(r) y!) (r / (r + m))^r (m / (r + m))^y
+
+    The mean m is as for `Poisson`, and the variance is m + m^2 / r. The dispersion r is learned:
+    one for each feature, or one for an image.
+    """
 
     if TYPE_CHECKING:
         raw_dispersion: Array = field(init=False)
@@ -156,7 +163,10 @@ class NegativeBinomial(Poisson, name="negative_binomial"):
 
 @dataclass
 class ZeroInflatedNegativeBinomial(NegativeBinomial, name="zero_inflated_negative_binomial"):
-    """A zero with probability sigmoid(second output), and otherwise a negative binomial."""
+    """P(y) = q [y = 0] + (1 - q) NegativeBinomial(y)
+
+    The decoder gives two outputs for each value: the negative binomial's, and the logit of q.
+    """
 
     @property
     def output_shape(self) -> tuple[int, ...]:

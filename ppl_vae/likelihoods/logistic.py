@@ -110,7 +110,15 @@ class DiscretizedLogistic(Density):
 
 @dataclass
 class LogisticMixture(Likelihood, name="logistic_mixture"):
-    """Whole numbers from 0 to 255. The channels of (height, width, 3) share their component."""
+    """Whole numbers from 0 to 255, under a mixture of logistics that are rounded to them.
+
+    P(y) = sum_k w_k (F((y + 1/2 - loc_k) / scale_k) - F((y - 1/2 - loc_k) / scale_k)), where F is
+    the sigmoid, and 0 and 255 take the tails. The channels of (height, width, 3) share their
+    component; green's loc moves with red, and blue's with both.
+
+    Args:
+        components: the number of logistics.
+    """
 
     components: int = 5
 

@@ -26,10 +26,13 @@ def _array(setting: Setting, like: Array) -> Any:
 
 @dataclass
 class Normal(Likelihood, name="normal"):
-    """y / unit ~ N(output, scale^2), with a fixed `scale`, or a learned one of floor + exp(10 w).
+    """y / unit ~ N(output, scale^2). The density is that of y itself.
 
-    A vector learns one scale for each feature, and an image one in all. `unit` is the size of the
-    data; the density is that of y itself.
+    Args:
+        scale: a fixed one. By default it is floor + exp(10 w), with a learned w for each feature
+            of a vector, or one for a whole image.
+        floor: the least learned scale.
+        unit: the size of the data. Like `floor`, it is one number, or one for each feature.
     """
 
     scale: float | None = None

@@ -42,7 +42,13 @@ class StudentValues(Density):
 
 @dataclass
 class StudentT(Normal, name="student_t"):
-    """As Normal, with the tails of Student's t at `df` degrees of freedom."""
+    """As `Normal`, with Student's tails: p(y) is proportional to (1 + t^2 / df)^(-(df + 1) / 2).
+
+    Here t = (y / unit - output) / scale.
+
+    Args:
+        df: the degrees of freedom, from 1 to 10^8.
+    """
 
     df: float = field(default=4.0, kw_only=True)
 
