@@ -17,8 +17,9 @@ from ppl_vae.errors import DataError
 from ppl_vae.likelihoods import Likelihood, get_likelihood
 from ppl_vae.models.conditions import Condition
 from ppl_vae.nets import Linear
+from ppl_vae.nets.arguments import read_sizes
 from ppl_vae.nets.classes import joined
-from ppl_vae.nets.pairs import Networks, read_sizes
+from ppl_vae.nets.pairs import Networks
 from ppl_vae.nets.shifts import make_shift
 from ppl_vae.vae import VAE
 
@@ -32,6 +33,8 @@ class Family(VAE):
     through `features`, and its model ends in `observe`.
     """
 
+    given_shape: tuple[int, ...]
+
     def declare(
         self,
         shape: int | Sequence[int],
@@ -40,7 +43,10 @@ class Family(VAE):
         condition: Conditioning = None,
         axes: int = 0,
     ) -> None:
-        """The networks convolve over `axes` axes. With 2, an image's channels go last inside."""
+        """Read the arguments that all families share.
+
+        The networks convolve over `axes` axes. With 2, an image's channels go last inside.
+        """
         self.given_shape = read_sizes("shape", shape)
         self.shape = channels_last(self.given_shape) if axes == 2 else self.given_shape
         self.likelihood = get_likelihood(likelihood, self.shape)
@@ -50,7 +56,10 @@ class Family(VAE):
             self.given["size"] = np.ones((), np.float32)
 
     def assemble(self, backend: str, seed: int, *own: np.ndarray, **options: Any) -> None:
-        """`own` are examples of the family's own arguments between y and `given`."""
+        """End the constructor: make the VAE, with `options` as for `VAE`.
+
+        `own` are examples of the family's own arguments between y and `given`.
+        """
         example = (np.zeros(self.shape, np.float32), *own, *self.given.values())
         model, guide = options.pop("programs", None) or (self.model, self.guide)
         VAE.__init__(self, model, guide, backend, example=example, seed=seed, **options)
@@ -95,13 +104,14 @@ class Family(VAE):
         return make_shift(rng, self.condition.width("prior"), outputs)
 
     def shifted(self, parameters: Array, shift: Linear | None, given: Batch) -> Array:
+        """The prior's `parameters` + shift(condition), for a layer from `prior_shift`."""
         if shift is None:
             return parameters
         vector = self.condition.vector(self.ppl, given)
         return parameters + self.ppl.module("prior.shift", shift)(vector)
 
     def bound_likelihood(self, given: Batch, positions: int = 0) -> Likelihood:
-        """For outputs with `positions` further axes after that of the examples."""
+        """The likelihood with its weights and sizes, for outputs at `positions` further axes."""
         likelihood = self.ppl.module("likelihood", self.likelihood)
         if "size" in self.given:
             log_size = self.ppl.xp.log(given[-1] + 1e-30)  # a blank stand-in has size 0
@@ -111,6 +121,10 @@ class Family(VAE):
     def observe(self, output: Any, y: Array, given: Batch, batch_dims: int = 1) -> Array:
         """Inside the data plate, the site "y" for a decoder's output or distribution."""
         return self.bound_likelihood(given).observe("y", output, y, self.missing, batch_dims)
+
+    def draw_or_mean(self, decoder: Any, mean: bool) -> Array:
+        """In a sampler, a draw of y from P_dec, or its mean."""
+        return self.ppl.point_estimate(decoder) if mean else self.ppl.sample("y", decoder)
 
     def adapt(self, data: Any) -> Any:
         if self.condition.classes and isinstance(data, tuple) and len(data) > 1:
@@ -139,7 +153,7 @@ class Family(VAE):
         self, n: int | None = None, *, like: Any = None, mean: bool = False,
         seed: int | None = None, **given: Any,
     ) -> Any:  # fmt: skip
-        """As `VAE.generate`. `label`, `covariates` and `size` hold one entry, or one a row."""
+        """As `VAE.generate`, with `label=`, `covariates=` and `size=`: one entry, or one a row."""
         return super().generate(n, like=self._like(like, given, n), mean=mean, seed=seed)
 
     def decode(
@@ -180,7 +194,7 @@ class Family(VAE):
         longest = max(map(len, arrays))
         if any(len(x) not in (1, longest) for x in arrays) or longest > (rows or longest):
             raise DataError(f"Pass one entry of each of {list(given)}, or one for each example.")
-        blank = np.broadcast_to(np.float32(0), (longest, *(self.given_shape or self.shape)))
+        blank = np.broadcast_to(np.float32(0), (longest, *(self.given_shape)))
         return (blank, *(np.broadcast_to(x, (longest, *x.shape[1:])) for x in arrays))
 
 

@@ -12,8 +12,8 @@ from ppl_vae.backends import Array
 from ppl_vae.backends.density import Density
 from ppl_vae.core.enumeration import MOST_STATES
 from ppl_vae.likelihoods.averages import gain_over_first
+from ppl_vae.nets.arithmetic import constant
 from ppl_vae.nets.classes import ENUMERATE
-from ppl_vae.nets.heads import constant
 
 if TYPE_CHECKING:
     from ppl_vae.models.vq_programs import VQPrograms
@@ -68,10 +68,9 @@ class Enumerated:
         ppl, quantizer = self.vae.ppl, self.vae.bound_quantizer()
         if not self.joint:
             return self.vae.outputs(quantizer.vectors)
-        codes = constant(
-            ppl, self.codes_of(np.arange(self.states)), quantizer.vectors, ppl.xp.int32
-        )
-        return self.vae.outputs(quantizer.lookup(codes))
+        codes = self.codes_of(np.arange(self.states))
+        vectors = quantizer.lookup(constant(ppl, codes, quantizer.vectors, ppl.xp.int32))
+        return self.vae.outputs(vectors)
 
     def logits(self, y: Array) -> Array:
         """ln P_enc(state | y), as (rows, units, states)."""

@@ -11,7 +11,7 @@ from ppl_vae.backends.calculus import get_calculus
 from ppl_vae.backends.density import Density
 from ppl_vae.likelihoods.base import GAIN, Likelihood
 from ppl_vae.likelihoods.stirling import HALF_LOG_TAU, deviance, stirling_error
-from ppl_vae.nets.heads import bounded, clipped
+from ppl_vae.nets.arithmetic import bounded, clipped
 
 LARGEST_LOG = 80.0
 LARGEST_DRAWN_RATE = 1e9  # jax draws 32-bit counts
@@ -60,10 +60,8 @@ class NegativeBinomialCounts(PoissonCounts):
 
     def above_zero(self, k: Array) -> Array:
         ppl, xp, r = self.ppl, self.ppl.xp, self.r
-        mean, growth = (
-            xp.exp(clipped(xp, self.log_mean, -LARGEST_LOG, LARGEST_LOG)),
-            xp.log1p(k / r),
-        )
+        mean = xp.exp(clipped(xp, self.log_mean, -LARGEST_LOG, LARGEST_LOG))
+        growth = xp.log1p(k / r)
         change = (k - mean) / (r + mean)
         near = change > -0.5
         # ln((r + k) / (r + mean))
@@ -105,9 +103,12 @@ class ZeroInflatedCounts(Density):
 
 @dataclass
 class Poisson(Likelihood, name="poisson"):
-    """Counts with mean s exp(output + b). With `size_factor`, s is the data's last argument.
+    """P(y) = m^y e^-m / y!, with mean m = s exp(output + b).
 
-    Each feature's b starts from its mean in the data.
+    b is learned, and starts from the data's mean: one for each feature, or one for an image.
+
+    Args:
+        size_factor: s is the data's last argument; otherwise it is 1.
     """
 
     size_factor: bool = False
@@ -138,7 +139,11 @@ class Poisson(Likelihood, name="poisson"):
 
 @dataclass
 class NegativeBinomial(Poisson, name="negative_binomial"):
-    """As Poisson, with variance mean + mean^2 / r, and a learned r for each feature."""
+    """P(y) = Gamma(y + r) / (Gamma(r) y!) (r / (r + m))^r (m / (r + m))^y
+
+    The mean m is as for `Poisson`, and the variance is m + m^2 / r. The dispersion r is learned:
+    one for each feature, or one for an image.
+    """
 
     if TYPE_CHECKING:
         raw_dispersion: Array = field(init=False)
@@ -158,13 +163,15 @@ class NegativeBinomial(Poisson, name="negative_binomial"):
 
 @dataclass
 class ZeroInflatedNegativeBinomial(NegativeBinomial, name="zero_inflated_negative_binomial"):
-    """A zero with probability sigmoid(second output), and otherwise a negative binomial."""
+    """P(y) = q [y = 0] + (1 - q) NegativeBinomial(y)
+
+    The decoder gives two outputs for each value: the negative binomial's, and the logit of q.
+    """
 
     @property
     def output_shape(self) -> tuple[int, ...]:
         return (*self.shape, 2)
 
     def elementwise(self, output: Array) -> Any:
-        return self.ppl.distribution(
-            ZeroInflatedCounts(self.counts(output[..., 0]), output[..., 1])
-        )
+        counts = ZeroInflatedCounts(self.counts(output[..., 0]), output[..., 1])
+        return self.ppl.distribution(counts)

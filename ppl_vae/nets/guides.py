@@ -8,8 +8,8 @@ import numpy as np
 from ppl_vae.backends import Array
 from ppl_vae.backends.calculus import get_calculus
 from ppl_vae.errors import ProgramError, require_choice, require_count
+from ppl_vae.nets.arithmetic import positive
 from ppl_vae.nets.flows import CouplingFlow
-from ppl_vae.nets.heads import positive
 from ppl_vae.nets.layers import Layer
 
 
@@ -25,11 +25,8 @@ class Head(Layer):
             if [part.shape[-1] for part in output] == [size, size, self.extra]:
                 return tuple(output)
         elif getattr(output, "ndim", 0) and output.shape[-1] == 2 * size + self.extra:
-            loc, scale, extra = (
-                output[..., :size],
-                output[..., size : 2 * size],
-                output[..., 2 * size :],
-            )
+            loc, scale = output[..., :size], output[..., size : 2 * size]
+            extra = output[..., 2 * size :]
             return loc, positive(self.ppl, scale), extra
         raise ProgramError(
             f"This guide needs {self.extra} further numbers from the encoder. Return (loc, scale, "
