@@ -215,7 +215,8 @@ class VAE:
         data = self._admit(y)
         latents = tuple(data.layout.latents(local=True))
         means = (*data.layout.run.guide.sites, *latents) if mean else ()
-        values = self._over(data, sampling.encode, (means,), {}, seed)
+        draw = sampling.run_guide if sampling.guide_suffices(data.layout) else sampling.encode
+        values = self._over(data, draw, (means,), {}, seed)
         return sampling.single_or_all({name: values[name] for name in latents})
 
     def decode(

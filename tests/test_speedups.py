@@ -18,7 +18,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import ppl_vae as pv
 from ppl_vae import models
-from ppl_vae.backends.numpyro.convolutions import reordered
+from ppl_vae.backends.numpyro.rewrites import rewritten
 from ppl_vae.backends.pyro import fusion, graph, onednn, traced
 from ppl_vae.backends.pyro.precision import InBF16
 
@@ -126,11 +126,18 @@ def test_bf16_changes_only_the_rounding_of_a_step(ppl, fit, family, options, obj
             family(2 if "length" in options else (4, 4), backend=ppl.name, **options), 0.1
         )
         start = weights_of(vae)
-        loss = fit(vae, y, objective, steps=1, optimizer=sgd(ppl), precision=precision).loss
+        loss = fit(
+            vae,
+            y,
+            objective,
+            steps=1,
+            optimizer=sgd(ppl),
+            precision=precision,
+            accumulate=1 + ("length" in options),
+        ).loss
         runs.append({"loss": loss} | {n: x - start[n] for n, x in weights_of(vae).items()})
     assert_close(*runs, 0.04)
-    rounded = ppl.name == "pyro" or "network" in options  # XLA's CPU products ignore the request
-    assert rounded * 1e-9 <= abs(runs[1]["loss"] / runs[0]["loss"] - 1) < 0.003
+    assert 0 < abs(runs[1]["loss"] / runs[0]["loss"] - 1) < 0.003
     assert {x.dtype for x in runs[1].values()} == {np.dtype("float32")}
     with pytest.raises(ValueError, match="precision must be one of"):
         fit(vae, y, steps=1, precision="half")
@@ -192,9 +199,18 @@ def test_reordered_convolutions_have_the_same_gradients(stride, dilation, groups
 
     rng, gradient = np.random.default_rng(0), jax.grad(loss, (0, 1))
     inputs = [f32(rng.normal(size=shape)) for shape in ((3, 4, 7, 5), (6, 4 // groups, 3, 2))]
-    call, _, loops = reordered(gradient, "cpu", *inputs)
+    call, _, loops = rewritten(gradient, "cpu", *inputs)
     assert loops == (groups == 1)
     assert_close(*(dict(enumerate(jax.jit(fn)(*inputs))) for fn in (call, gradient)), 1e-5)
+
+
+def test_convolutions_also_run_eagerly_on_numpyro(fit):
+    vaes = [
+        models.GaussianVAE((2, 2), 1, network="conv", hidden=1, backend="numpyro") for _ in "ab"
+    ]
+    for vae, fast in zip(vaes, (True, False), strict=True):
+        fit(vae, bits(4, (2, 2)), steps=1, optimizer=sgd(vae.ppl), fast=fast)
+    assert_close(*map(weights_of, vaes))
 
 
 def test_a_second_call_compiles_nothing(backend, monkeypatch):

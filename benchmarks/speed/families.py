@@ -69,11 +69,14 @@ def _rows(family: str, backend: str, size: str, settings: Settings) -> list[Row]
     count, few = batch * steps, max(2, batch // 6)
     new = functools.partial(build, family, backend, size, count, settings.device)
     vae, data = new()
+    method = (
+        "auto" if family in ("Diffusion", "VQVAE") else "importance"
+    )  # these have a bound alone
     quiet = {"draws": DRAWS, "progress": False}
     calls: dict[str, tuple[Callable[[], Any], int]] = {
         "evaluate": (lambda: pv.evaluate(vae, data(few), **quiet).elbo, few),
         "diagnose": (
-            lambda: pv.diagnose(vae, data(few), method="importance", checks=(), **quiet).elbo,
+            lambda: pv.diagnose(vae, data(few), method=method, checks=(), **quiet).elbo,
             few,
         ),
         "generate": (lambda: vae.generate(few if slow else count), few if slow else count),

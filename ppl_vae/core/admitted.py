@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ppl_vae.core.runtime import Runtime
 
 T = TypeVar("T")
-CHECKED_ROWS = 64
+CHEAP_TO_CHECK = 2**12
 VALUES_A_CHECK = 2**23
 GRADES_OF_CALLS = (0, 1, 40, 4000)
 TRAINING_ROLES = ("training", "unabridged")
@@ -170,8 +170,9 @@ class Admitted:
     def check_rows(self, block: Columns, numbers: Any, extremes: Extremes) -> None:
         """Check those rows of a block that go beyond all earlier ones; `numbers` names them."""
         suspects = extremes.new_in(block)
-        for start in range(0, len(suspects), CHECKED_ROWS):
-            rows = np.resize(suspects[start : start + CHECKED_ROWS], CHECKED_ROWS)
+        size = 64 if self.layout.values_per_example <= CHEAP_TO_CHECK else 8
+        for start in range(0, len(suspects), size):
+            rows = np.resize(suspects[start : start + size], size)
             batch = host_batch(block, self.intake, rows, 0)
             facts = self.trial(checks.measure_values)(0, self.runtime.place(batch))
             checks.judge_values(self.layout, facts, batch, [numbers[row] for row in rows])

@@ -12,6 +12,7 @@ from ppl_vae.backends.site import Site, Trace, move_axis
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.enumeration import class_count, complete_run
 from ppl_vae.core.feeds import feeds_of, rows_first
+from ppl_vae.core.layout import Layout
 from ppl_vae.core.programs import Programs
 from ppl_vae.core.runtime import derive_seed
 from ppl_vae.data import take, to_host
@@ -44,6 +45,22 @@ def _means(programs: Programs, names: tuple[str, ...]) -> Callable[[str, Any], A
 def encode(programs: Programs, means: tuple[str, ...], batch: Batch, _: Arrays) -> Arrays:
     run = complete_run(programs, batch, {}, choose=_means(programs, means), score=False)
     return _local_values(programs, run.model)
+
+
+def run_guide(programs: Programs, means: tuple[str, ...], batch: Batch, _: Arrays) -> Arrays:
+    """`encode` without the decoder's cost, where the guide draws every latent in the data plate."""
+    choose = _means(programs, means)
+    return _local_values(
+        programs, programs.trace(programs.guide, batch, choose=choose, score=False)
+    )
+
+
+def guide_suffices(layout: Layout) -> bool:
+    drawn, wanted = layout.run.guide.sites, layout.latents(local=True).items()
+    alike = (
+        n in drawn and (drawn[n].plates, drawn[n].shape) == (s.plates, s.shape) for n, s in wanted
+    )
+    return not layout.marked and all(alike)
 
 
 def decode(

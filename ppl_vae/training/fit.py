@@ -61,7 +61,8 @@ def fit(
         data: an array with one example a row, a tuple of them for several arguments, a dataset,
             or a source of batches. `pv.EMVAE(phases="E")` learns from dreams, and also takes None.
         objective: `pv.ELBO()` (the default), `pv.IWAE`, `pv.EMVAE` or a back end's own ELBO.
-        epochs, steps: the length of the run; give one of them.
+        epochs: the length of the run, in passes over the data.
+        steps: that length in steps, in place of `epochs`.
         batch_size: the rows of a batch, over all devices: 128, or as a source's own batches.
         accumulate: the number of batches whose mean gradient makes one step.
         lr: Adam's rate: a number, a function of the step, or a dictionary of either for

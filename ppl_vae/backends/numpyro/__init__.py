@@ -12,6 +12,7 @@ import numpyro.distributions as dist
 from ppl_vae.backends.numpyro import density, kernels, modules, sites, stock, team, transforms
 from ppl_vae.backends.numpyro.engine import NumPyroEngine
 from ppl_vae.backends.numpyro.optimizers import make_optimizer
+from ppl_vae.backends.numpyro.rewrites import in_bf16
 from ppl_vae.backends.numpyro.store import NumPyroStore
 from ppl_vae.backends.protocol import Array, Backend
 from ppl_vae.backends.site import DIVERGENCE, PENALTY, RECORD, refuse_outer_handler
@@ -35,7 +36,7 @@ class NumPyroBackend:
     closed_form_kl = staticmethod(sites.closed_form_kl)
     point_estimate = staticmethod(sites.point_estimate)
     vectorize = staticmethod(transforms.vectorize)
-    in_bf16 = staticmethod(kernels.in_bf16)
+    in_bf16 = staticmethod(in_bf16)
     lgamma = staticmethod(jax.lax.lgamma)
     scan = staticmethod(transforms.scan)
     join = staticmethod(team.join)

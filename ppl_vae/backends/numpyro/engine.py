@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl_vae.backends.numpyro.convolutions import reordered
 from ppl_vae.backends.numpyro.options import TRAINING, where_known
+from ppl_vae.backends.numpyro.rewrites import rewritten
 from ppl_vae.backends.numpyro.team import AXIS, OWN, SAME, Sharded
 from ppl_vae.backends.numpyro.transforms import seeded
 from ppl_vae.backends.protocol import (
@@ -84,7 +84,8 @@ class NumPyroEngine:
             state, metrics = step(carry[0], data, inputs(index))
             return state, carry[1].at[index].set(jnp.stack([metrics[name] for name in self.names]))
 
-        step, shapes, loops = reordered(self.step, self.device.platform, state, data, inputs(start))
+        with jax.disable_jit(False):
+            step, shapes, loops = rewritten(self.step, self.device.platform, state, data, inputs(0))
         step, self.names = step if self.fast else self.step, list(shapes[1])
         carry = (state, jnp.zeros((self.chunk, len(self.names))))
         if not loops:

@@ -1,23 +1,10 @@
 """Network arithmetic in jax; see `kernels.Kernels`."""
 
 import itertools
-from contextlib import AbstractContextManager
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-
-BF16 = "BF16_BF16_F32"
-
-
-def in_bf16() -> AbstractContextManager[Any]:
-    return jax.default_matmul_precision(BF16)
-
-
-def _operand_type(like: Array) -> Any:
-    """Convolutions ignore that setting, so their operands are cast."""
-    return jnp.bfloat16 if jax.config.jax_default_matmul_precision == BF16 else like.dtype
 
 
 def exact_linear(x: Array, weight: Array, bias: Array) -> Array:
@@ -29,11 +16,10 @@ def linear(x: Array, weight: Array, bias: Array) -> Array:
 
 
 def conv(x: Array, weight: Array, bias: Array, stride: int) -> Array:
-    operand = _operand_type(weight)
     out = jax.lax.conv_general_dilated(
-        x.reshape(-1, *x.shape[-3:]).astype(operand),
+        x.reshape(-1, *x.shape[-3:]).astype(weight.dtype),
         # Inside a loop, XLA has a fast CPU kernel for no other order of the axes.
-        weight.transpose(1, 2, 3, 0).astype(operand),
+        weight.transpose(1, 2, 3, 0),
         (stride, stride),
         [(size // 2, size // 2) for size in weight.shape[1:3]],
         dimension_numbers=("NHWC", "HWIO", "NHWC"),

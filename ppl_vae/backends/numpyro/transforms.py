@@ -10,8 +10,8 @@ import numpyro
 from jax.extend.core import jaxprs_in_params, set_current_trace, take_current_trace
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from ppl_vae.backends.numpyro.convolutions import slow_in_a_loop
 from ppl_vae.backends.numpyro.options import HASTY, WIDE, where_known
+from ppl_vae.backends.numpyro.rewrites import slow_in_a_loop
 from ppl_vae.backends.protocol import Arrays, Usage
 
 with jax.ensure_compile_time_eval(), take_current_trace() as _EAGER:

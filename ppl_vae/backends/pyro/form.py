@@ -44,7 +44,7 @@ class Form:
         varying: Collection[int],
     ) -> None:  # fmt: skip
         self.store: Any = script.store
-        self.trained, self.steps = script.trained & self.store.sites.used.keys(), 0
+        self.trained, self.steps = script.trained.intersection(self.store.sites.used), 0
         self.places = [i for i, x in enumerate(leaves) if torch.is_tensor(x) or i in varying]
         self.zeros: dict[str, tuple[Tensor, int]] = {}
         fixed = {i: None if i in self.places else x for i, x in enumerate(leaves)}

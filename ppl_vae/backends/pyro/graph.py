@@ -103,7 +103,8 @@ def merge_repeats(module: GraphModule) -> GraphModule:
 
 def fold_constants(module: GraphModule) -> GraphModule:
     """Compute once what depends on no input. A CUDA graph cannot copy a literal from the host."""
-    graph, known = module.graph, {}
+    graph = module.graph
+    known: dict[Node, Tensor] = {}
     results = graph.output_node().all_input_nodes
     own = _changing(graph) | _sharing_memory(graph, results)
     for node in list(graph.nodes):

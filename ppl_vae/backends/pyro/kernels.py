@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ppl_vae.backends.pyro import lookup
+from ppl_vae.backends.pyro import lookup, onednn
 from ppl_vae.backends.pyro.transforms import under_vmap
 
 pick = lookup.pick
@@ -21,11 +21,23 @@ ACTIVATIONS = {
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if _spares_mkl(x, weight):
+        return exact_linear(x, weight, bias)
     return functional.linear(x, weight.T, bias)
 
 
+def _spares_mkl(x: Tensor, weight: Tensor) -> bool:
+    """Samplers and encoders are not traced, so their products go to oneDNN here."""
+    plain = (
+        not (torch.is_grad_enabled() or under_vmap()) and x.dtype == weight.dtype == torch.float32
+    )
+    return plain and onednn.is_faster(x, weight)
+
+
 def exact_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return torch.addmm(bias, x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1)
+    rows, fast = x.reshape(-1, x.shape[-1]), _spares_mkl(x, weight)
+    out = onednn.onednn_product(rows, weight, bias) if fast else torch.addmm(bias, rows, weight)
+    return out.reshape(*x.shape[:-1], -1)
 
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:

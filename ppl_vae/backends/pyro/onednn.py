@@ -9,6 +9,7 @@ from torch.fx import GraphModule, Node
 from ppl_vae.backends.pyro.graph import must_stay
 
 aten = torch.ops.aten
+AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 VIEWS = (aten.view.default, aten._unsafe_view.default)
 SMALLEST_ONEDNN_PRODUCT = 2**21
 SMALLEST_TANH = 2**15
@@ -30,18 +31,15 @@ def _dense(matrix: Tensor) -> Tensor:
 
 def with_onednn(module: GraphModule) -> GraphModule:
     """oneDNN uses AVX-512 on CPUs where MKL does not, and can add a bias and a tanh on the way."""
-    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+    if not AVX512:
         return module
     graph = copy.deepcopy(module.graph)
     for node in graph.nodes:
         if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
             continue
         *bias, left, right = (part.meta["val"] for part in node.args)
-        if (
-            left.is_cpu
-            and _suits(left)
-            and left.numel() * right.shape[1] >= SMALLEST_ONEDNN_PRODUCT
-            and all(x.shape == right.shape[1:] and x.is_contiguous() for x in bias)
+        if is_faster(left, right) and all(
+            x.shape == right.shape[1:] and x.is_contiguous() for x in bias
         ):
             node.target, node.args = onednn_product, (*node.args[-2:], *node.args[:-2])
             if not bias:
@@ -62,8 +60,10 @@ def with_onednn(module: GraphModule) -> GraphModule:
     return GraphModule(module, graph)
 
 
-def _suits(left: Tensor) -> bool:
-    """torch's bfloat16 products are oneDNN's already, and spare a transposed matrix its copy."""
+def is_faster(left: Tensor, right: Tensor) -> bool:
+    if not (AVX512 and left.is_cpu) or left.numel() * right.shape[1] < SMALLEST_ONEDNN_PRODUCT:
+        return False
+    # torch's bfloat16 products are oneDNN's already, and spare a transposed matrix its copy.
     if left.dtype == torch.bfloat16:
         return left.is_contiguous() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return left.dtype == torch.float32

@@ -66,7 +66,7 @@ class Stepper:
     def form_for(self, leaves: list[Any], structure: Any) -> Form | None:
         key = (structure, pyro.infer.is_validation_enabled(), tuple(map(_form_of, leaves)))
         settings = [None if isinstance(x, Tensor) else x for x in leaves]
-        seen = self.seen[key] = self.seen.pop(key, None) or Seen(settings)
+        seen = self.seen[key] = self.seen.pop(key, Seen(settings))  # the latest come last
         if len(self.seen) > MOST_FORMS:
             del self.seen[next(iter(self.seen))]
         if seen.refused:
@@ -123,7 +123,7 @@ def _plain_call(leaves: list[Any]) -> bool:
     return dense and not (pyro.poutine.runtime._PYRO_STACK or autocast)
 
 
-def _form_of(x: Any) -> Hashable:
+def _form_of(x: Any) -> object:
     if isinstance(x, Tensor):
         return x.shape, x.dtype, x.device
     if type(x) is float:
