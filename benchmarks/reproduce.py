@@ -33,6 +33,7 @@ BURDA = {"hidden": (200, 200), "activation": "tanh"}
 one_layer = functools.partial(GaussianVAE, latent=50, **BURDA)
 two_layers = functools.partial(HierarchicalVAE, latents=(100, 50), step_hidden=(100, 100), **BURDA)
 best = functools.partial(GaussianVAE, prior="mixture")
+BEST = [Stage(1, 120, 3e-3), Stage(5, 30, 1e-3)]
 ROWS = {
     "vae": Row(86.76, one_layer, [Stage(1, 1100, 3e-3)]),
     "iwae": Row(
@@ -40,8 +41,8 @@ ROWS = {
     ),
     "two-layer": Row(85.33, two_layers, [Stage(1, 800, 3e-3)]),
     # Norouzi, Fleet and Norouzi's (2020) gated MLPs.
-    "best": Row(84.45, best, [Stage(1, 150, 3e-3), Stage(5, 60, 1e-3)]),
-    "fashion": Row(228.70, best, [Stage(1, 150, 3e-3), Stage(5, 60, 1e-3)]),
+    "best": Row(84.45, best, BEST),
+    "fashion": Row(228.70, best, BEST),
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -29,7 +29,8 @@ def vae(args: argparse.Namespace, name: str, backend: str) -> pv.VAE:
     if not path.exists():
         fresh = GaussianVAE((28, 28), binarize="dynamic", backend=backend, **SHAPES[name])
         steps = 100 if args.quick else 9380
-        pv.fit(fresh, idx.images(args.folder, "train"), pv.ELBO(warmup=steps // 5), steps=steps)
+        images, elbo = idx.images(args.folder, "train"), pv.ELBO(warmup=steps // 5)
+        pv.fit(fresh, images, elbo, steps=steps, lr=2e-3, schedule="cosine")
         args.out.mkdir(parents=True, exist_ok=True)
         fresh.save(path)
     return pv.load(path, backend).to()

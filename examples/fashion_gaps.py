@@ -40,7 +40,8 @@ for name, options in variants.items():
         (28, 28), 16, hidden=(200, 200), binarize="dynamic", backend=args.backend, **options
     )
     steps = 10 if args.quick else 15_000
-    pv.fit(vae, train, pv.ELBO(warmup=steps // 10, path_derivative=True), steps=steps)
+    elbo = pv.ELBO(warmup=steps // 10, path_derivative=True)
+    pv.fit(vae, train, elbo, steps=steps, lr=2e-3, schedule="cosine")
     reports[name] = pv.diagnose(vae, test, checks=["split"] if args.quick else None, **effort)
     reports[name].to_html(args.out / f"{name.replace(' ', '_')}.html")
 

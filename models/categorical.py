@@ -10,7 +10,6 @@ from ppl_vae.likelihoods import Likelihood
 from ppl_vae.models.family import Conditioning, Family
 from ppl_vae.nets.classes import ENUMERATE, ClassEncoder, joined, one_hot
 from ppl_vae.nets.heads import normal_head, standard_normal
-from ppl_vae.nets.pairs import Networks
 
 
 class CategoricalVAE(Family):
@@ -43,7 +42,7 @@ class CategoricalVAE(Family):
         self.declare(shape, likelihood, missing, condition, axes=2 * (network == "conv"))
         self.classes = require_count("classes", classes, least=2)
         self.latent = require_count("latent", latent, least=0)
-        networks = Networks(self.shape, network, hidden, activation, seed)
+        networks = self.networks(network, hidden, activation, seed)
         self.classifier = self.encoders(networks).encoder(classes)
         self.encoder = ClassEncoder(self.encoders(networks), classes, latent) if latent else None
         inputs = classes + latent + self.condition.width("decoder")

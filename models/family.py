@@ -14,7 +14,7 @@ from ppl_vae.data.arrays import is_frame
 from ppl_vae.data.frames import in_order
 from ppl_vae.data.images import channels_last
 from ppl_vae.errors import DataError
-from ppl_vae.likelihoods import Likelihood, get_likelihood
+from ppl_vae.likelihoods import Bernoulli, Likelihood, get_likelihood
 from ppl_vae.models.conditions import Condition
 from ppl_vae.nets import Linear
 from ppl_vae.nets.arguments import read_sizes
@@ -23,6 +23,7 @@ from ppl_vae.nets.pairs import Networks
 from ppl_vae.nets.shifts import make_shift
 from ppl_vae.vae import VAE
 
+WIDEST_AT_A_HIGH_RATE = 512
 Conditioning = int | dict[str, Any] | Condition | None
 
 
@@ -34,6 +35,8 @@ class Family(VAE):
     """
 
     given_shape: tuple[int, ...]
+
+    bears_high_rate = False
 
     def declare(
         self,
@@ -71,6 +74,21 @@ class Family(VAE):
         if depth == 1 and not extra:
             return self.shape
         return (*self.shape[: self.axes], math.prod(self.shape[self.axes :]) * depth + extra)
+
+    def networks(
+        self, network: str, hidden: Any, activation: str, seed: int, ours: bool = True
+    ) -> Networks:
+        """The maker of its networks; they are not all `ours` if the user brings one."""
+        networks = Networks(self.shape, network, hidden, activation, seed)
+        narrow = (
+            ours and network == "mlp" and max(networks.widths, default=0) <= WIDEST_AT_A_HIGH_RATE
+        )
+        self.bears_high_rate = narrow and isinstance(self.likelihood, Bernoulli)
+        return networks
+
+    def fit_defaults(self, steps: int, trained: int) -> dict[str, Any]:
+        """Narrow MLPs on bits bear twice the usual rate, and gain nats by it in a short run."""
+        return {"lr": 4e-3} if self.bears_high_rate else {}
 
     def encoders(self, networks: Networks, hidden: int | Sequence[int] | None = None) -> Networks:
         """Networks from `features`, on the same stream of random numbers."""

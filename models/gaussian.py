@@ -9,7 +9,6 @@ from ppl_vae.likelihoods import Bernoulli, Likelihood, Normal
 from ppl_vae.models.family import Conditioning, Family
 from ppl_vae.nets.guides import make_head
 from ppl_vae.nets.heads import normal_head, standard_normal
-from ppl_vae.nets.pairs import Networks
 from ppl_vae.nets.priors import VampPrior, make_prior
 from ppl_vae.nets.shifts import shifted_mixture, shifted_normal
 
@@ -75,7 +74,7 @@ class GaussianVAE(Family):
         likelihood = Normal(scale=1.0) if unit_variance else likelihood or "bernoulli"
         convolves = network == "conv" and (encoder is None or decoder is None)
         self.declare(shape, likelihood, missing, condition, axes=2 * convolves)
-        networks = Networks(self.shape, network, hidden, activation, seed)
+        networks = self.networks(network, hidden, activation, seed, encoder is decoder is None)
         self.head = make_head(guide, networks.rng, latent, rank, flow_layers)
         outputs = (latent if unit_variance else 2 * latent) + (self.head.extra if self.head else 0)
         encoders = self.encoders(networks, encoder_hidden)

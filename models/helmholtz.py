@@ -11,14 +11,14 @@ from ppl_vae.models.chain import Chain
 from ppl_vae.models.family import Conditioning, Family
 from ppl_vae.nets import MLP
 from ppl_vae.nets.arguments import read_sizes, require_axes, seeded
+from ppl_vae.objectives import EMVAE
 
 
 class HelmholtzMachine(Family, Chain):
     """y <-> z1 <-> ... <-> zN, where each z is a layer of bits and each arrow is logistic.
 
     P_gen = P_pri(zN) P_dec(z(N-1) | zN) ... P_dec(y | z1), a sigmoid belief net, and the encoder
-    runs the other way. Train it by `pv.EMVAE(particles=10, wake=0.5)` or `pv.IWAE`: the ELBO's
-    gradient is very noisy here.
+    runs the other way.
 
     Args:
         layers: the number of bits in z1, ..., zN.
@@ -75,3 +75,7 @@ class HelmholtzMachine(Family, Chain):
         """P_dec(z_level | above) = Bernoulli(sigmoid(above W + b)); at level 0, the likelihood"""
         output = self.ppl.module(f"decoder.{level}", self.down[level])(self.code(above, given))
         return self.bits(output) if level else self.bound_likelihood(given)(output)
+
+    def fit_defaults(self, steps: int, trained: int) -> dict[str, Any]:
+        """The ELBO's gradient through so many bits is too noisy to train by."""
+        return {"objective": EMVAE(5, wake=0.5), "lr": 5e-3}

@@ -11,7 +11,6 @@ from ppl_vae.models.family import Conditioning, Family
 from ppl_vae.nets import MLP
 from ppl_vae.nets.arguments import read_sizes
 from ppl_vae.nets.heads import normal_head, standard_normal
-from ppl_vae.nets.pairs import Networks
 from ppl_vae.nets.shifts import shifted_normal
 from ppl_vae.objectives import ELBO
 
@@ -49,7 +48,7 @@ class HierarchicalVAE(Family, Chain):
     ) -> None:
         self.declare(shape, likelihood, missing, condition, axes=2 * (network == "conv"))
         self.latents = read_sizes("latents", latents, empty=False)
-        networks = Networks(self.shape, network, hidden, activation, seed)
+        networks = self.networks(network, hidden, activation, seed, encoder is decoder is None)
         self.levels, extra = len(self.latents), self.condition.width("decoder")
 
         def step(inputs: int, outputs: int) -> MLP:
@@ -88,4 +87,5 @@ class HierarchicalVAE(Family, Chain):
 
     def fit_defaults(self, steps: int, trained: int) -> dict[str, Any]:
         """Without a warm-up, the upper levels collapse before they learn anything."""
-        return {} if trained else {"objective": ELBO(warmup=steps // 5)}
+        warmup = 0 if trained else steps // 5
+        return super().fit_defaults(steps, trained) | {"objective": ELBO(warmup=warmup)}

@@ -313,3 +313,17 @@ def test_saving_does_not_replace_an_unfinished_run(tmp_path):
     with pytest.raises(pv.CheckpointError, match="unfinished run"):
         Eventful().save(tmp_path)
     assert eventful_fit(Eventful(), tmp_path).resumed_at == 4
+
+
+def test_a_run_keeps_the_defaults_that_it_started_under(fit, tmp_path):
+    def run(vae, **options):
+        fit(vae, bits(16), epochs=4, **options)
+        return weights_of(vae)
+
+    new = functools.partial(pv.models.HelmholtzMachine, (3, 3), 2)
+    general = {"objective": pv.ELBO(), "lr": 2e-3, "schedule": "cosine"}
+    run(new(), checkpoint=tmp_path, callbacks=lambda progress: progress.stop(), **general)
+    assert_close(run(new(), checkpoint=tmp_path), run(new(), **general), 0)
+    assert_close(
+        run(new()), run(new(), objective=pv.EMVAE(5, wake=0.5), lr=5e-3, schedule="cosine"), 0
+    )

@@ -111,7 +111,7 @@ def fit(
     if patience is not None and not batches.whole:
         raise ValueError("patience= counts epochs, and steps= ends before the stream's first one.")
     first_step = keeper.first_step(runtime.steps_trained)
-    recipe = make_recipe(vae, train, batches, named, options, first_step)
+    recipe = make_recipe(vae, train, batches, named, options, first_step, keeper.defaults())
     held_out = None if validation is None else _admit_held_out(vae, validation, names)
     keeper.require_same_run(vae, recipe, held_out, team)
 

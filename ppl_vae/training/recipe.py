@@ -89,11 +89,13 @@ def make_recipe(
     objective: Objective | None,
     options: Options,
     first_step: int,
+    kept: dict[str, Any],
 ) -> Recipe:
+    """`kept` are the defaults that a resumed run started under."""
     steps = options.steps or (options.epochs or 0) * batches.per_epoch
     if steps > MOST_STEPS:
         raise ValueError(f"{steps} steps exceed the limit of {MOST_STEPS} a call. Train in parts.")
-    defaults = vae.fit_defaults(steps, first_step)
+    defaults = vae.fit_defaults(steps, first_step) | kept
     chosen = objective or defaults.get("objective", ELBO())
     average = defaults.get("average") if options.average is None else options.average
     clip = defaults.get("clip") if options.clip is None else options.clip

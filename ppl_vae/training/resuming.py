@@ -13,8 +13,10 @@ from ppl_vae.backends.team import Team
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.data import source_of
 from ppl_vae.errors import CheckpointError, require_count
+from ppl_vae.objectives import ELBO
 from ppl_vae.training.batches import fingerprint
 from ppl_vae.training.loop import Loop, joined
+from ppl_vae.training.plans import DEFAULT_RATE
 from ppl_vae.training.recipe import Recipe
 from ppl_vae.training.start import fresh_state
 from ppl_vae.training.validation import Validation
@@ -47,6 +49,15 @@ class Keeper:
 
     def first_step(self, steps_trained: int) -> int:
         return self.notes.get("first_step", steps_trained)
+
+    def defaults(self) -> dict[str, Any]:
+        """A run on the general defaults keeps them, though its family has since gained its own."""
+        facts, kept = self.notes.get("facts", {}), dict[str, Any]()
+        if facts.get("objective in fit") == "ELBO()":
+            kept["objective"] = ELBO()
+        if f"a cosine from {DEFAULT_RATE} " in str(facts.get("lr in fit")):
+            kept["lr"] = DEFAULT_RATE
+        return kept
 
     def require_same_run(
         self, vae: VAE, recipe: Recipe, held_out: Admitted | None, team: Team
