@@ -41,6 +41,8 @@ class Intervention:
     """Compute the log-densities."""
     detach: bool = False
     """Let no gradient pass through a draw."""
+    kept: Mapping[str, Array] = field(default_factory=dict)
+    """For some given latents, the entries that stay as given. The others are drawn anew."""
 
 
 class Store(Protocol):

@@ -17,6 +17,7 @@ Kind = Literal["latent", "observed", "factor", "deterministic"]
 PENALTY = {"is_auxiliary": True, "training_only": True}
 DIVERGENCE = {"is_auxiliary": True, "divergence": True}
 RECORD = "record/"
+MULTINOMIALS = ("Multinomial", "MultinomialLogits", "MultinomialProbs", "DirichletMultinomial")
 
 
 class Plate(NamedTuple):
@@ -76,6 +77,11 @@ class Site:
     @property
     def point_mass(self) -> bool:
         return type(self.base).__name__ == "Delta"
+
+    @property
+    def multinomial(self) -> bool:
+        """Whether it shares a total out among classes, and is scored given that total."""
+        return type(self.base).__name__ in MULTINOMIALS
 
     @property
     def auxiliary(self) -> bool:

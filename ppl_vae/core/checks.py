@@ -63,6 +63,14 @@ def judge_values(
             row = (
                 f" in row {rows[at[site.row_axis(layout.plate)]]}" if layout.is_local(site) else ""
             )
+            if site.multinomial and np.isfinite(value):
+                counts = np.broadcast_to(fact["value"], fact["outside"].shape)[at[:-1]]
+                raise DataError(
+                    f"Site {name!r} observes counts from {counts.min():g} up that sum to "
+                    f"{counts.sum():g}{row}, outside the support of its {_family(site)}. Pass "
+                    "whole counts from 0, and as total_count each row's sum, or the largest sum "
+                    "to Pyro's Multinomial."
+                )
             raise DataError(f"Site {name!r} observes {value:g}{row}, {_remedy(site, fact, value)}")
     for side, trace in layout.run._asdict().items():
         for name, site in trace.scored.items():

@@ -9,10 +9,11 @@ import numpy as np
 from array_api_compat import device
 
 from ppl_vae.backends import Array, Arrays, Batch
-from ppl_vae.backends.site import Site, move_axis
+from ppl_vae.backends.site import Site, failing_site, move_axis
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.programs import Programs
 from ppl_vae.data import perturbed
+from ppl_vae.errors import ProgramError
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,19 @@ class Feeds:
     """For each source that the model also reads other than through obs=, a site that it moves."""
     guide_only: set[int]
     """Arguments that the guide reads and the model does not."""
+    totals: set[int]
+    """Sources from which the model reads a Multinomial's total, so that draws need real rows."""
+
+
+class Undrawable(ProgramError):
+    """A site can be scored, and not drawn."""
+
+    def __init__(self, site: str, error: Exception) -> None:
+        self.reason = f"drawing site {site!r} raises {type(error).__name__} ({error})"
+        super().__init__(
+            f"The model cannot generate or dream, as {self.reason}. Give the site a distribution "
+            "that can be sampled; pv.ELBO() and pv.evaluate need only its density."
+        )
 
 
 def rows_first(xp: Any, site: Site, plate: frozenset[str]) -> Array:
@@ -63,7 +77,12 @@ def observed_values(programs: Programs, batch: Batch) -> Arrays:
 def _free_run(programs: Programs, batch: Batch) -> dict[str, Arrays]:
     """What a free run of the model gives, and a run of the guide, at weights off any zero start."""
     ppl, programs = programs.ppl, programs.jostled()
-    model = programs.trace(programs.model, batch, free=True).scored
+    try:
+        model = programs.trace(programs.model, batch, free=True).scored
+    except Exception as error:
+        if isinstance(error, ProgramError) or not (site := failing_site(error)):
+            raise
+        raise Undrawable(site[0], error) from error
     drawn = {n: s for n, s in model.items() if s.kind != "factor" and not s.training_only}
     guide = programs.trace(programs.guide, batch).of_kind("latent")
     return {
@@ -73,7 +92,19 @@ def _free_run(programs: Programs, batch: Batch) -> dict[str, Arrays]:
         },
         "model": {name: [site.log_density] for name, site in model.items()},
         "guide": {name: [site.value, site.log_density] for name, site in guide.items()},
+        "totals": {
+            name: [ppl.xp.asarray(site.base.total_count)]
+            for name, site in drawn.items()
+            if site.multinomial and site.kind == "observed"
+        },
     }
+
+
+def _piled(counts: np.ndarray, place: int) -> np.ndarray:
+    """The same totals, all in one class."""
+    piled = np.zeros_like(counts)
+    piled[..., place] = counts.sum(-1)
+    return piled
 
 
 def _differ(first: Any, second: Any) -> bool:
@@ -109,7 +140,29 @@ def find_feeds(data: Admitted) -> Feeds:
                 return None
         return feed
 
-    feeds = Feeds({}, {}, {}, set())
+    def moved_by(first: Any, *others: Any) -> dict[str, list[str]]:
+        return {
+            part: [n for n in sites if any(any(map(_differ, sites[n], r[part][n])) for r in others)]
+            for part, sites in first.items()
+        }
+
+    def at_equal_totals(index: int, feed: Feed, seen: Arrays) -> list[str]:
+        """The draws that move with the argument while each Multinomial keeps its totals."""
+
+        def run(values: Arrays) -> Any:
+            return dream(0, swapped(index, feed.assemble(np, values).astype(batch[index].dtype)))
+
+        found = []
+        for start, end in ((observed, seen), (seen, observed)):  # the first may be blank
+            others = (
+                end | {n: _piled(start[n], place) for n in counted.intersection(feed.sites)}
+                for place in (0, -1)
+            )
+            found += moved_by(run(start), *map(run, others))["draws"]
+        return found
+
+    feeds = Feeds({}, {}, {}, set(), set())
+    counted = {name for name, site in data.layout.observed.items() if site.multinomial}
     observed, dreamed = observe(0, data.runtime.place(batch)), dream(0, data.runtime.place(batch))
     for index, array in enumerate(batch):
         other = swapped(index, perturbed(array))
@@ -117,10 +170,7 @@ def find_feeds(data: Admitted) -> Feeds:
         names = tuple(name for name in data.layout.observed if _differ(observed[name], seen[name]))
         # Scaling keeps every sign, so also try the rows in another order.
         runs = [dream(0, other), dream(0, swapped(index, np.roll(array, 1, axis=0)))]
-        moved = {
-            part: [n for n in sites if any(any(map(_differ, sites[n], r[part][n])) for r in runs)]
-            for part, sites in dreamed.items()
-        }
+        moved = moved_by(dreamed, *runs)
         if not names:
             if moved["guide"] and not (moved["model"] or moved["draws"]):
                 feeds.guide_only.add(index)
@@ -128,6 +178,10 @@ def find_feeds(data: Admitted) -> Feeds:
         feeds.sources[index] = names
         if feed := whole(index, names):
             feeds.whole[index] = feed
+            if counted.intersection(names):  # draws keep the totals, which thus only condition
+                moved["draws"] = at_equal_totals(index, feed, seen)
+                if moved["totals"]:
+                    feeds.totals.add(index)
         if moved["draws"]:
             feeds.leaks[index] = min(moved["draws"], key=list(data.layout.run.model.sites).index)
     return feeds

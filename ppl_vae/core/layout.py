@@ -43,6 +43,13 @@ class Layout:
         return {name: s for name, s in sites if self.is_local(s) and not s.training_only}
 
     @property
+    def padded(self) -> list[str]:
+        """Latents that both programs mask, as past the end of a short sequence."""
+        guide = self.run.guide.of_kind("latent")
+        masked = (name for name, site in self.latents(local=True).items() if site.mask is not None)
+        return [name for name in masked if name in guide and guide[name].mask is not None]
+
+    @property
     def drawn_per_example(self) -> int:
         local = (site for site in self.run.model.scored.values() if self.is_local(site))
         return max(1, sum(math.prod(site.shape) for site in local) // self.rows)

@@ -112,11 +112,13 @@ def require_room(rows: int, values_a_row: int) -> None:
 
 def template(data: Admitted, routine: str, real: bool, rows: int | None) -> Admitted:
     """The rows repeated to the number wanted. Unless they are `real`, none may condition."""
-    conditioning = sorted(set(range(len(data.columns))) - set(feeds_of(data).sources))
-    if conditioning and data.layout.observed and not real:
+    feeds = feeds_of(data)
+    conditioning = sorted(set(range(len(data.columns))) - set(feeds.sources))
+    if (conditioning or feeds.totals) and data.layout.observed and not real:
+        needed = f"values for the conditioning arguments {conditioning}"
         raise DataError(
-            f"{routine} needs values for the conditioning arguments {conditioning}. Pass "
-            "them in a tuple of the data's form: as like=, or to fit as its data."
+            f"{routine} needs {needed if conditioning else 'the total count of each example'}. "
+            f"Pass a batch in the data's form as {'its data' if routine == 'fit' else 'like='}."
         )
     rows = len(data) if rows is None else require_count("n", rows)
     require_room(rows, data.layout.drawn_per_example)

@@ -108,9 +108,9 @@ def calibrate(simulation: Simulation) -> Calibration:
     for block, draws in survey.survey(subject, DRAWS, "calibrating"):
         truth = {name: simulation.latents[name][block.rows] for name in draws.latents}
         for name, z in truth.items():
-            latents.setdefault(name, []).append(
-                fractional_ranks(draws.latents[name], z, subject.rng)
-            )
+            # Padding says nothing about the encoder. As a tie, it gets a uniform rank.
+            drawn = np.where(draws.present(name), draws.latents[name], z)
+            latents.setdefault(name, []).append(fractional_ranks(drawn, z, subject.rng))
         # Two compiled programs round differently, and would break the ties of equal draws.
         true_likelihood = survey.score_at(subject, block, truth)[0]
         tied = np.isclose(draws.likelihood, true_likelihood, rtol=2e-6, atol=2e-6)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from ppl_vae.backends import Array
+from ppl_vae.backends import Array, Arrays
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.diagnostics.space import Space
 from ppl_vae.diagnostics.subject import Inputs, Kernels, Subject, Unavailable
@@ -38,6 +38,8 @@ class Level:
     aggregate_sd: np.ndarray
     prior_mean: np.ndarray
     prior_sd: np.ndarray
+    examples: np.ndarray
+    """How many examples the arrays are measured on: those in which the unit is not padding."""
 
     @property
     def active(self) -> np.ndarray:
@@ -46,9 +48,8 @@ class Level:
     @property
     def collapsed(self) -> np.ndarray:
         """Inactive and near the prior; or at the prior, and active only through earlier sites."""
-        if self.by_moments:
-            return ~self.active
-        return self.unit_kl < np.where(self.active, NO_KL, LITTLE_KL)
+        near = self.unit_kl < np.where(self.active, NO_KL, LITTLE_KL)
+        return (self.examples > 1) & (~self.active if self.by_moments else near)
 
 
 @dataclass(frozen=True)
@@ -71,28 +72,38 @@ class Collapse:
         return sum(level.unit_kl.size for level in self.levels.values())
 
 
-def _level(z: np.ndarray, prior: np.ndarray, divergence: np.ndarray, classes: Any) -> Level:
+def _level(draws: Draws, name: str, classes: Any) -> Level:
+    z, prior, present = draws.latents[name], draws.prior[name], draws.present(name)
     if classes and classes.one_hot:
-        z, prior = z.argmax(axis=-1), prior.argmax(axis=-1)
-    z, prior, divergence = (x.astype(np.float64) for x in (z, prior, divergence))
+        z, prior, present = z.argmax(axis=-1), prior.argmax(axis=-1), present[..., 0]
+    z, prior, divergence = (x.astype(np.float64) for x in (z, prior, draws.divergence[name]))
+    examples = present.sum(axis=0)
+
+    def mean(x: np.ndarray) -> np.ndarray:
+        """Over the examples that have each unit."""
+        return np.where(present, x, 0).sum(axis=0) / np.maximum(examples, 1)
+
+    def moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        center = mean(x.mean(axis=0))
+        return center, np.sqrt(mean(((x - center) ** 2).mean(axis=0)))
+
     # Classes have no order, so their variance is that of their indicators.
     between = within = np.zeros(z.shape[2:])
     for feature in ((z == k) for k in np.unique(z)) if classes else [z]:
-        noise = feature.var(axis=0, ddof=1).mean(axis=0)
-        spread = feature.mean(axis=0).var(axis=0, ddof=min(1, z.shape[1] - 1))
+        noise, means = mean(feature.var(axis=0, ddof=1)), feature.mean(axis=0)
+        spread = mean((means - mean(means)) ** 2) * examples / np.maximum(examples - 1, 1)
         between, within = between + spread - noise / len(z), within + noise
-    between, moments = np.maximum(between, 0), (prior.mean(axis=(0, 1)), prior.std(axis=(0, 1)))
-    by_moments, unit_kl = divergence.shape != z.shape, divergence.mean(axis=(0, 1))
-    kl = float(unit_kl.sum())
+    between, (prior_mean, prior_sd) = np.maximum(between, 0), moments(prior)
+    by_moments, kl = divergence.shape != z.shape, float(divergence.mean(axis=(0, 1)).sum())
     with np.errstate(divide="ignore", invalid="ignore"):
         activity = np.nan_to_num(between / (between + within))
         if by_moments:
-            standard = (z - moments[0]) / moments[1]
+            standard = (z - prior_mean) / prior_sd
             squares = (standard**2).mean(axis=0)
-            unit_kl = (squares - 1 - np.log(standard.var(axis=0, ddof=1))).mean(axis=0) / 2
-    return Level(
-        kl, unit_kl, by_moments, activity, z.mean(axis=(0, 1)), z.std(axis=(0, 1)), *moments
-    )
+            unit_kl = mean(squares - 1 - np.log(standard.var(axis=0, ddof=1))) / 2
+        else:
+            unit_kl = mean(divergence.mean(axis=0))
+    return Level(kl, unit_kl, by_moments, activity, *moments(z), prior_mean, prior_sd, examples)
 
 
 def energy_test(first: np.ndarray, second: np.ndarray, rng: np.random.Generator) -> float:
@@ -113,8 +124,7 @@ class Mixer(Kernels):
 
     def _cross(self, inputs: Inputs) -> tuple[Array, Array]:
         """ln P_enc(z_i | y_j) for one draw z_i of each example, and ln P_pri(z_i)."""
-        run = self.programs(inputs).run(inputs.batch, score=False)
-        own = self.target.space.position(run.model)
+        own = self.target.encoded(inputs)
 
         def everywhere(position: Array) -> Array:
             return self.target.log_source(
@@ -152,18 +162,15 @@ def measure_collapse(subject: Subject, draws: Draws) -> Collapse:
     surveyor: Surveyor = subject.kernels(Surveyor)
     sites = surveyor.layout.run.model.sites
     levels = {
-        name: _level(
-            z,
-            draws.prior[name],
-            draws.divergence[name],
-            surveyor.calculus.classes(sites[name].base),
-        )
-        for name, z in draws.latents.items()
+        name: _level(draws, name, surveyor.calculus.classes(sites[name].base))
+        for name in draws.latents
         if name in draws.divergence
     }
     rows = subject.rng.permutation(len(subject))[:MOST_TESTED]
-    encoded, prior = (
-        np.concatenate([z[0, rows].reshape(len(rows), -1) for z in part.values()], axis=1)
-        for part in (draws.latents, draws.prior)
-    )
+
+    def sample(part: Arrays) -> np.ndarray:
+        units = (np.where(draws.present(name), z[0], 0)[rows] for name, z in part.items())
+        return np.concatenate([z.reshape(len(rows), -1) for z in units], axis=1)
+
+    encoded, prior = sample(draws.latents), sample(draws.prior)
     return Collapse(levels, *_information(subject), energy_test(encoded, prior, subject.rng))

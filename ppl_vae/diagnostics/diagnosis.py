@@ -158,7 +158,7 @@ def _no_draws(subject: Subject, score: Score) -> tuple[survey.Draws, dict[str, n
     """A family's bound has no latents. Its mean reconstruction term counts as one draw."""
     likelihood = sum(score.kl.values(), score.elbo)[None]
     observed = dict(zip(subject.data.layout.observed, subject.data.columns, strict=False))
-    return survey.Draws({}, {}, {}, likelihood), observed
+    return survey.Draws({}, {}, {}, {}, likelihood), observed
 
 
 def _encoder_draws(subject: Subject) -> tuple[survey.Draws, dict[str, np.ndarray]]:
@@ -172,8 +172,8 @@ def _encoder_draws(subject: Subject) -> tuple[survey.Draws, dict[str, np.ndarray
         first = {name: z[0] for name, z in draws.latents.items()}
         observed.append(survey.score_at(subject, block, first)[1])
     *by_site, likelihood = zip(*parts, strict=True)
-    latents, prior, divergence = (joined(list(part), 1) for part in by_site)
-    kept = survey.Draws(latents, prior, divergence, np.concatenate(likelihood, 1))
+    latents, prior, divergence, counted = (joined(list(part), 1) for part in by_site)
+    kept = survey.Draws(latents, prior, divergence, counted, np.concatenate(likelihood, 1))
     return kept, joined(observed, 0)
 
 

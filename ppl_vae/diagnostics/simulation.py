@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl_vae.core import sampling
-from ppl_vae.core.feeds import feeds_of
+from ppl_vae.core.feeds import Undrawable, feeds_of
 from ppl_vae.diagnostics.subject import Subject, Unavailable
 
 
@@ -27,7 +27,11 @@ def _require_drawable(subject: Subject) -> None:
     for name, site in layout.run.model.of_kind("factor").items():
         if layout.is_local(site) and not site.training_only:
             raise Unavailable(f"the model's factor {name!r} cannot be drawn from")
-    for name in feeds_of(subject.data).leaks.values():
+    try:
+        leaks = feeds_of(subject.data).leaks
+    except Undrawable as error:
+        raise Unavailable(error.reason) from error
+    for name in leaks.values():
         raise Unavailable(f"the model's site {name!r} reads the data other than through obs=")
 
 

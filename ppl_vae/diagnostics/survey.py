@@ -28,8 +28,16 @@ class Draws(NamedTuple):
     """Independent draws from the prior, under each example's conditioning."""
     divergence: Arrays
     """ln P_enc - ln P_pri: for each site of the guide: by unit, if both programs score units."""
+    counted: Arrays
+    """For each padded site, the entries that no mask hides."""
     likelihood: Array
     """ln P_dec(y | z)"""
+
+    def present(self, name: str) -> np.ndarray:
+        """Whether an example has each entry of a site, as (examples, ...)."""
+        if name in self.counted:
+            return self.counted[name].any(axis=0)
+        return np.ones(self.latents[name].shape[1:], bool)
 
 
 class Surveyor(Kernels):
@@ -53,6 +61,9 @@ class Surveyor(Kernels):
     def _values(self, trace: Trace) -> Arrays:
         return {n: self.by_row(trace.sites[n]) for n in self.names}
 
+    def _counted(self, site: Site) -> Array:
+        return self.by_row(replace(site, value=counted_values(self.xp, site)))
+
     def _draw(self, inputs: Inputs) -> Draws:
         programs = self.programs(inputs)
 
@@ -63,6 +74,7 @@ class Surveyor(Kernels):
                 self._values(model),
                 self._values(programs.trace(programs.model, inputs.batch, score=False)),
                 {n: self._divergence(guide.sites[n], model.sites[n]) for n in drawn},
+                {n: self._counted(model.sites[n]) for n in self.layout.padded},
                 self._likelihood(model),
             )
 
@@ -104,11 +116,12 @@ def survey(subject: Subject, draws: int, what: str) -> Iterator[tuple[Block, Dra
             ]
             kept = np.s_[:draws, : block.length]
             *by_site, likelihood = zip(*parts, strict=True)
-            latents, prior, divergence = (
+            latents, prior, divergence, counted = (
                 {name: whole[name][kept] for name in surveyor.names if name in whole}
                 for whole in (joined(list(part), 0) for part in by_site)
             )
-            yield block, Draws(latents, prior, divergence, np.concatenate(likelihood)[kept])
+            likelihoods = np.concatenate(likelihood)[kept]
+            yield block, Draws(latents, prior, divergence, counted, likelihoods)
             bar.update()
 
 

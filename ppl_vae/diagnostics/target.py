@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from ppl_vae.backends import Array, Arrays
-from ppl_vae.backends.site import Kind, Site, Trace, move_axis, pad_right
+from ppl_vae.backends.site import Kind, Site, Trace, counted_values, move_axis, pad_right
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.table import row_sum
 from ppl_vae.diagnostics.space import Space
@@ -58,10 +58,16 @@ class Target(Kernels):
         return self._draws[source](seed, inputs, self.xp.zeros(chains))
 
     def _guide_draws(self, inputs: Inputs, chains: Array) -> Array:
-        def one(_: Array) -> Array:
-            return self.space.position(self.programs(inputs).run(inputs.batch, score=False).model)
+        return self.ppl.vectorize(lambda _: self.encoded(inputs), {}, len(chains), "different")
 
-        return self.ppl.vectorize(one, {}, len(chains), "different")
+    def encoded(self, inputs: Inputs) -> Array:
+        """One draw from the guide as `log_source` scores it, with the prior at the padding."""
+        programs = self.programs(inputs)
+        model = programs.run(inputs.batch, score=False).model
+        if kept := {n: counted_values(self.xp, model.sites[n]) for n in self.layout.padded}:
+            given = model.values("latent")
+            model = programs.trace(programs.model, inputs.batch, given, kept=kept, score=False)
+        return self.space.position(model)
 
     def _prior_draws(self, inputs: Inputs, chains: Array) -> Array:
         return self.ppl.vectorize(lambda _: self._locate(inputs, {}), {}, len(chains), "different")
@@ -76,11 +82,9 @@ class Target(Kernels):
     def _padding(self, trace: Trace) -> Array:
         """The prior's density at units that both programs mask, which would else drift away."""
         sites = []
-        for slot in self.space.slots:
-            site = trace.sites[slot.name]
-            if site.mask is not None and self.layout.run.guide.sites[slot.name].mask is not None:
-                whole = self.ppl.rescore(replace(site, mask=None), site.value).log_density
-                sites.append(replace(site, log_density=whole - site.log_density))
+        for site in (trace.sites[name] for name in self.layout.padded):
+            whole = self.ppl.rescore(replace(site, mask=None), site.value).log_density
+            sites.append(replace(site, log_density=whole - site.log_density))
         return row_sum(self.xp, sites, self.layout.plate)
 
     def log_model(self, inputs: Inputs, position: Array, kinds: tuple[Kind, ...]) -> Array:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from numpyro.primitives import Messenger
@@ -52,6 +53,15 @@ class Intervene(Messenger):
         if msg.get("drawn") and (self.how.detach or not msg["fn"].has_rsample):
             # Where the score function gives the gradient, a partial path would count twice.
             msg["value"], msg["intermediates"] = jax.lax.stop_gradient(msg["value"]), []
+
+
+def partly_given(how: Intervention, msg: dict[str, Any]) -> Array | None:
+    """A `substitute_fn` for `how.kept`. Inside a scan it is called for one step."""
+    if msg["type"] != "sample" or msg["name"] not in how.kept:
+        return None
+    step = msg["infer"].get("_scan_current_index", ...)
+    kept, given = (values[msg["name"]][step] for values in (how.kept, how.given))
+    return jnp.where(kept, given, msg["fn"].sample(numpyro.prng_key()))
 
 
 def read_trace(trace: dict[str, Any], score: bool) -> tuple[dict[str, Site], Arrays]:

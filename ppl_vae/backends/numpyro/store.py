@@ -15,7 +15,7 @@ from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
 from ppl_vae.backends.numpyro import modules, stock
-from ppl_vae.backends.numpyro.sites import Intervene, read_trace
+from ppl_vae.backends.numpyro.sites import Intervene, partly_given, read_trace
 from ppl_vae.backends.numpyro.transforms import seeded, sketch
 from ppl_vae.backends.numpyro.trees import Tree
 from ppl_vae.backends.protocol import Array, Arrays, Intervention, Origin, Program, Weighting
@@ -168,6 +168,7 @@ class NumPyroStore:
             handlers.seed(rng_seed=key),
             Intervene(how),
             handlers.trace() as trace,  # inside, so that it records a draw once it is detached
+            handlers.substitute(substitute_fn=lambda msg: partly_given(how, msg)),
             handlers.substitute(data=dict(how.given)),
             self.bound(weights, buffers, training),
             _Collect({} if self.found is None else self.found),

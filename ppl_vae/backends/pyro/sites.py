@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ppl_vae.backends.protocol import Arrays, Intervention
-from ppl_vae.backends.pyro import bernoulli, kernels
+from ppl_vae.backends.pyro import bernoulli, kernels, multinomial
 from ppl_vae.backends.site import (
+    MULTINOMIALS,
     Kind,
     Plate,
     Site,
@@ -84,13 +85,24 @@ class Recorder(Messenger):
         msg["kind"] = kind = _kind(msg)
         if (kind == "latent" and msg["value"] is None) or (kind == "observed" and self.how.free):
             value = self.how.given.get(name)
-            if value is None and self.how.choose:
-                value = self.how.choose(name, fn)
             if value is None:
-                with OutOfPlaceNoise():
-                    value = fn(*msg["args"], **msg["kwargs"])
+                value = self._new_value(msg)
+            elif name in self.how.kept:
+                value = torch.where(self.how.kept[name], value, self._new_value(msg))
             msg["value"] = value.detach() if self.how.detach else value
         require_shape(name, kind, msg["value"], fn)
+
+    def _new_value(self, msg: dict[str, Any]) -> Tensor:
+        fn, base = msg["fn"], base_of(msg["fn"], WRAPPERS)
+        chosen = self.how.choose(msg["name"], fn) if self.how.choose else None
+        if msg["value"] is not None and type(base).__name__ in MULTINOMIALS:
+            # All that is ever chosen for an observation is its mean.
+            observed = msg["value"].reshape(fn.shape())
+            return multinomial.like(base, observed, mean=chosen is not None)
+        if chosen is not None:
+            return chosen
+        with OutOfPlaceNoise():
+            return fn(*msg["args"], **msg["kwargs"])
 
     def _postprocess_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] != "sample":
