@@ -57,8 +57,8 @@ if __name__ == "__main__":
     objectives = [pv.ELBO(), pv.EMVAE(5, wake=0.5)]
     for objective in objectives[1:] if quick else objectives:
         vae = pv.VAE(model, guide, backend="numpyro")
-        pv.fit(vae, train, objective, steps=300 if quick else 2000, lr=0.03, schedule="cosine")
+        pv.fit(vae, train, objective, steps=150 if quick else 2000, lr=0.03, schedule="cosine")
         print(type(objective).__name__, "finds the topics", top_words(vae))
-        print(pv.evaluate(vae, test) if quick else pv.diagnose(vae, test))
+        print(pv.evaluate(vae, test, draws=100) if quick else pv.diagnose(vae, test))
     new = vae.generate(3, like=test)
     print(f"New documents of {test[1][:3]} words:", new, sep="\n")

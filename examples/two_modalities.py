@@ -45,9 +45,7 @@ class TwoModalities(nn.Module):
     def guide(self, readings, tags, has_tags):
         experts = pyro.module("experts", self.experts)
         precision, pull = 1.0, 0.0  # the prior's
-        for expert, x, present in zip(
-            experts, (readings, tags), (1, has_tags[:, None]), strict=True
-        ):
+        for expert, x, present in (experts[0], readings, 1), (experts[1], tags, has_tags[:, None]):
             loc, log_precision = expert(x).chunk(2, -1)
             weight = log_precision.exp() * present
             precision, pull = precision + weight, pull + weight * loc
@@ -71,8 +69,7 @@ if __name__ == "__main__":
         programs = TwoModalities()
         vae = pv.VAE(programs.model, programs.guide, backend="pyro")
         pv.fit(vae, train, objective, steps=200 if quick else 1500, lr=0.03, schedule="cosine")
-        print(
-            type(objective).__name__, f"guesses {tags_right(vae, *whole[:2]):.0%} of absent tags."
-        )
-        print(pv.evaluate(vae, test) if quick else pv.diagnose(vae, test))
+        right = tags_right(vae, *whole[:2])
+        print(f"{type(objective).__name__} guesses {right:.0%} of the absent tags.")
+        print(pv.evaluate(vae, test, draws=100) if quick else pv.diagnose(vae, test))
     print("New readings and tags:", *vae.generate(3, like=whole), sep="\n")

@@ -84,6 +84,11 @@ def test_pyro_draws_each_row_at_the_total_that_it_is_scored_at(likelihood, sprea
     np.testing.assert_allclose(means, np.outer(totals, CHANCES), atol=0.01)
 
 
+def test_numpyro_draws_at_totals_that_the_model_reads_from_its_data():
+    vae = counting("numpyro", lambda dist, y, p: dist.Multinomial(y.sum(-1), p, total_count_max=50))
+    np.testing.assert_array_equal(vae.generate(like=COUNTS).sum(-1), COUNTS.sum(-1))
+
+
 def test_totals_come_from_the_model_or_else_from_like():
     fixed = counting("pyro", lambda dist, y, p: dist.Multinomial(50, p)).initialize(COUNTS)
     assert (fixed.generate(3).sum(-1) == 50).all()
