@@ -7,11 +7,11 @@ import numpy as np
 from array_api_compat import device
 
 from ppl_vae.backends import Array
-from ppl_vae.core.discrete import read_sequences
 from ppl_vae.core.runtime import derive_seed
 from ppl_vae.core.sampling import MOST_DRAWN_VALUES
 from ppl_vae.errors import ProgramError, require_count, require_number
 from ppl_vae.models.chain import MOST_UNROLLED_LEVELS, Chain, no_latents
+from ppl_vae.models.discrete import read_sequences
 from ppl_vae.models.family import refuse
 from ppl_vae.nets.arguments import seeded
 from ppl_vae.nets.tokens import BLANK, OneMoreToken, Predictor

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from ppl_vae.backends import Array
-from ppl_vae.core.discrete import read_labels
 from ppl_vae.core.sampling import MOST_DRAWN_VALUES, require_room
 from ppl_vae.data import Columns, to_host
 from ppl_vae.data.images import laid_out, same_image
@@ -19,6 +18,7 @@ from ppl_vae.errors import DataError, require_choice, require_count, require_num
 from ppl_vae.likelihoods.signals import SIGNALS
 from ppl_vae.models.chain import MOST_UNROLLED_LEVELS
 from ppl_vae.models.diffusion_chain import DiffusionChain
+from ppl_vae.models.discrete import read_labels
 from ppl_vae.models.family import Conditioning, refuse
 from ppl_vae.nets import schedules
 from ppl_vae.nets.denoisers import Steering, make_denoiser

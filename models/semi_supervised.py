@@ -8,7 +8,6 @@ from array_api_compat import device
 
 from ppl_vae.backends import Array, Batch
 from ppl_vae.core import sampling
-from ppl_vae.core.discrete import read_labels
 from ppl_vae.core.enumeration import logsumexp
 from ppl_vae.core.programs import Programs
 from ppl_vae.data import Columns
@@ -16,6 +15,7 @@ from ppl_vae.errors import require_count, require_number
 from ppl_vae.likelihoods import Likelihood
 from ppl_vae.models.categorical import CategoricalVAE
 from ppl_vae.models.conditions import Condition
+from ppl_vae.models.discrete import read_labels
 from ppl_vae.models.family import Conditioning
 from ppl_vae.nets.classes import one_hot
 

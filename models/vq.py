@@ -11,13 +11,13 @@ import numpy as np
 from ppl_vae import checkpoint
 from ppl_vae.backends import Array
 from ppl_vae.core import sampling
-from ppl_vae.core.discrete import read_codes
 from ppl_vae.core.runtime import derive_seed
 from ppl_vae.data import Columns
 from ppl_vae.data.images import laid_out
 from ppl_vae.errors import ProgramError, require_choice, require_count, require_number
 from ppl_vae.likelihoods import Likelihood, get_likelihood
 from ppl_vae.models.autoregressive import Autoregressive, Completion
+from ppl_vae.models.discrete import read_codes
 from ppl_vae.models.family import Conditioning, refuse
 from ppl_vae.models.vq_enumerated import Enumerated, why_not_enumerable
 from ppl_vae.models.vq_programs import VQPrograms

@@ -127,6 +127,15 @@ def test_repeats_are_merged_but_not_noise_or_written_memory():
     assert torch.equal(*results)
 
 
+def test_a_recurrent_layer_that_writes_through_undeclared_views_is_kept():
+    net, x = torch.nn.GRU(3, 4), torch.randn(5, 2, 3)
+
+    def fn(x):
+        return net(x)[0] + net(x)[0]
+
+    assert torch.equal(graph.merge_repeats(make_fx(fn)(x))(x), fn(x))
+
+
 def test_onednn_products_equal_the_plain_ones():
     def fn(x, w, b):
         wide = b.expand(200, -1)

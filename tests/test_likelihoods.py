@@ -9,7 +9,6 @@ from scipy import integrate, special, stats
 from support import f32
 
 from ppl_vae import likelihoods as lk
-from ppl_vae.backends.calculus import get_calculus
 from ppl_vae.likelihoods.counts import NegativeBinomialCounts
 
 DRAWS = 20_000
@@ -109,7 +108,7 @@ def test_densities_are_accurate_and_have_finite_gradients_at_extremes(ppl, case)
             log_prob = make(ppl, *at).log_prob(y)
             return ppl.xp.sum(log_prob), log_prob
 
-        return get_calculus(ppl.name).gradient(summed, list(parameters))
+        return ppl.calculus.gradient(summed, list(parameters))
 
     gradients, found = on(ppl, with_gradient, *points.T)
     with mp.workdps(60):
@@ -139,7 +138,7 @@ def test_counts_sum_to_one_and_are_drawn_by_their_probabilities(ppl, case):
     def facts(y, *x):
         made = CASES[case][0](ppl, *x)
         made = made if hasattr(made, "sample") else ppl.distribution(made)
-        return made.log_prob(y)[:100], get_calculus(ppl.name).draw(made), made.mean[0]
+        return made.log_prob(y)[:100], ppl.calculus.draw(made), made.mean[0]
 
     log_prob, draws, mean = on(ppl, facts, values, *(np.full(DRAWS, x) for x in parameters))
     expected = pmf(np.arange(100))
@@ -155,7 +154,7 @@ def test_continuous_values_integrate_to_one_and_are_drawn_by_their_densities(ppl
 
     def facts(y, x):
         unit, student = bound(ppl, lk.ContinuousBernoulli(), x), bound(ppl, lk.StudentT(2.0), x)
-        draw = get_calculus(ppl.name).draw
+        draw = ppl.calculus.draw
         return unit.log_prob(y), draw(unit), unit.mean[0], student.log_prob(y), draw(student)
 
     log_prob, draws, mean, log_t, t = on(ppl, facts, *np.broadcast_arrays(grid[:, None], logits))

@@ -1,12 +1,10 @@
-"""What samplers and per-example fits ask of a back end, beyond `protocol.Backend`.
+"""What samplers and per-example fits ask of a back end, as `ppl.calculus`.
 
 Everything here is called inside a function that `Backend.compile` runs, apart from `staged`.
 """
 
 from __future__ import annotations
 
-import functools
-import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -65,11 +63,6 @@ class Calculus(Protocol):
 
     def flow(self, loc: Array, scale: Array, context: Array, warp: Warp) -> Any:
         """The distribution of loc + scale * warp(eps, context), for eps ~ N(0, I)."""
-
-
-@functools.cache
-def get_calculus(backend: str) -> Calculus:
-    return importlib.import_module(f"ppl_vae.backends.{backend}.calculus").calculus()
 
 
 def arguments_of(base: Any) -> dict[str, Any]:

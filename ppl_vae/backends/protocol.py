@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 if TYPE_CHECKING:
+    from ppl_vae.backends.calculus import Calculus
     from ppl_vae.backends.density import Density
     from ppl_vae.backends.kernels import Kernels
     from ppl_vae.backends.site import Site, Trace
@@ -245,6 +246,7 @@ class Backend(Protocol):
     dist: Any
     """The distributions module. Pass `logits=` and `probs=` by keyword."""
     nn: Kernels
+    calculus: Calculus
 
     # Statements of a program.
     def sample(

@@ -79,7 +79,7 @@ def _children(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
     elif not (isinstance(thing, types.ModuleType) or type(thing).__module__.startswith(OPAQUE)):
         yield f"{path}.__class__", type(thing)
         yield from ((f"{path}.{k}", v) for k, v in getattr(thing, "__dict__", {}).items())
-        yield from ((f"{path}.{key}", getattr(thing, key, None)) for key in _slots(type(thing)))
+        yield from ((f"{path}.{key}", getattr(thing, key, None)) for key in _slots(thing.__class__))
 
 
 @functools.lru_cache(1024)

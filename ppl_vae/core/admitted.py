@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from ppl_vae.backends import Arrays, Batch
-from ppl_vae.backends.calculus import get_calculus
 from ppl_vae.core import checks, locality
 from ppl_vae.core.layout import Layout
 from ppl_vae.core.ownership import Ownership, find_owners
@@ -78,12 +77,8 @@ class Admitted:
         `fn` and `settings`. `call` returns NumPy arrays, and takes `at=(weights, buffers)` in
         place of the stored ones. Many `calls` are worth a trace on torch, and very many a compiler.
         """
-        runtime, role, plate, marked = (
-            self.runtime,
-            self.role,
-            self.layout.plate,
-            self.layout.marked,
-        )
+        runtime, role = self.runtime, self.role
+        plate, marked = self.layout.plate, self.layout.marked
         ppl, store, training = runtime.ppl, runtime.store, role in TRAINING_ROLES
 
         # In a few grades, so that data of another length compiles nothing new.
@@ -94,7 +89,7 @@ class Admitted:
             return fn(programs, *settings, *arrays)
 
         def build() -> Callable[..., Any]:
-            stage = get_calculus(ppl.name).staged
+            stage = ppl.calculus.staged
             staged = stage(bound, runtime.sources, store.device, grade) if grade > 1 else bound
             return ppl.compile(staged, store.device, hasty=grade == 0)
 

@@ -18,6 +18,7 @@ from ppl_vae.backends import Array, Arrays, Backend, Batch
 from ppl_vae.backends.site import Site, pad_right, sum_last
 from ppl_vae.core.programs import Marked, Programs, Run
 from ppl_vae.errors import ProgramError
+from ppl_vae.nets.arithmetic import gumbel
 
 MOST_STATES = 2**14
 Dims = frozenset[tuple[int, str]]
@@ -250,7 +251,7 @@ def complete_run(programs: Programs, batch: Batch, given: Arrays, **how: Any) ->
         for outer, chosen in enumerate(picked):
             logits = xp.sum(xp.where(chosen, logits, 0.0), axis=outer, keepdims=True)
         if not how.get("choose"):
-            logits = logits - xp.log(-xp.log(ppl.uniform(logits)))  # the Gumbel-max draw
+            logits = logits + gumbel(ppl, logits)
         number = xp.argmax(logits, axis=axis, keepdims=True)
         all_numbers = programs.constant(np.arange(len(mark.states)), number.dtype)
         picked.append(pad_right(all_numbers, logits.ndim - 1 - axis) == number)

@@ -12,6 +12,7 @@ from ppl_vae.backends import Array, Arrays, Batch
 from ppl_vae.backends.site import Site, failing_site, move_axis
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.programs import Programs
+from ppl_vae.core.table import counts_for_rows
 from ppl_vae.data import perturbed
 from ppl_vae.errors import ProgramError
 
@@ -46,6 +47,12 @@ class Feeds:
     """For each source that the model also reads other than through obs=, a site that it moves."""
     guide_only: set[int]
     """Arguments that the guide reads and the model does not."""
+
+    @property
+    def placed(self) -> set[str]:
+        """The observed sites whose draws can be put back into an argument."""
+        return {name for feed in self.whole.values() for name in feed.sites}
+
     totals: set[int]
     """Sources from which the model reads a Multinomial's total, so that draws need real rows."""
 
@@ -70,7 +77,7 @@ def observed_values(programs: Programs, batch: Batch) -> Arrays:
     return {
         name: rows_first(programs.ppl.xp, site, programs.plate)
         for name, site in sites
-        if site.plate(programs.plate) and not site.training_only
+        if counts_for_rows(site, programs.plate)
     }
 
 

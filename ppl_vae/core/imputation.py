@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from ppl_vae.backends import Array, Arrays, Batch
-from ppl_vae.backends.calculus import get_calculus
 from ppl_vae.backends.site import Site, counted_values, move_axis, pad_right
 from ppl_vae.core import sampling
 from ppl_vae.core.admitted import Admitted
@@ -24,6 +23,7 @@ from ppl_vae.core.runtime import derive_seed
 from ppl_vae.core.table import row_sum
 from ppl_vae.data import Columns, take
 from ppl_vae.errors import ProgramError
+from ppl_vae.nets.arithmetic import gumbel
 
 FEWEST_EFFECTIVE_DRAWS = 2
 ROWS_A_BLOCK = 8
@@ -42,7 +42,7 @@ def _guess(programs: Programs, site: Site, mean: bool) -> Array:
     """A draw, or a mean; for classes, their probabilities along a last axis."""
     ppl, axis = programs.ppl, site.row_axis(programs.plate)
     if not mean:
-        value = get_calculus(ppl.name).draw(site.distribution)
+        value = ppl.calculus.draw(site.distribution)
     elif _is_categorical(site):
         chances = ppl.xp.exp(ppl.nn.log_softmax(getattr(site.base, "density", site.base).logits))
         value, axis = ppl.xp.broadcast_to(chances, (*site.shape, chances.shape[-1])), axis - 1
@@ -90,7 +90,7 @@ def _block(
     if mean:
         weights = xp.exp(log_weight - log_sum)
     else:
-        chosen = xp.argmax(log_weight - xp.log(-xp.log(ppl.uniform(log_weight))), axis=0)
+        chosen = xp.argmax(log_weight + gumbel(ppl, log_weight), axis=0)
         weights = programs.constant(np.arange(len(log_weight))[:, None], chosen.dtype) == chosen
     found = {"log sum": log_sum[0], "log squares": logsumexp(ppl, 2 * log_weight, 0)[0]}
     for name in halves[0][1]:

@@ -187,7 +187,7 @@ def as_data(data: Admitted, values: dict[str, np.ndarray]) -> Any:
         raise ProgramError(
             "The model scores its data by a factor, which cannot be drawn. Use obs=."
         )
-    if {name for feed in feeds.whole.values() for name in feed.sites} == set(observed):
+    if feeds.placed == set(observed):
         arrays = tuple(feed.assemble(np, values) for feed in feeds.whole.values())
         return arrays[0] if len(arrays) == 1 else arrays
     return single_or_all({name: values[name] for name in observed})

@@ -45,6 +45,7 @@ def log_densities(
     if any(len(z) != len(admitted) for z in given.values()):
         raise DataError(f"The data has {len(admitted)} examples. Pass one latent for each.")
     settings = (require_count("particles", particles), sampling.row_axes(admitted, given))
+    seed = require_count("seed", seed, least=0)
     terms = sampling.over_rows(admitted, _terms, settings, given, seed, particles)
     guide, model = (
         {name: terms[key].T for name in trace.sites if (key := f"{side} {name}") in terms}

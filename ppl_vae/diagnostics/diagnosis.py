@@ -58,7 +58,9 @@ def diagnose(
             By default all, or the last two in the quick setting. One that does not apply to the
             programs is left out, and `report.skipped` says why.
         draws: from the encoder, for the ELBO and Pareto k.
-        temperatures, chains, leapfrogs: the length, the number and the moves of annealing runs.
+        temperatures: the moves of an annealing run.
+        chains: the annealing runs of each example.
+        leapfrogs: the steps of each move.
         refine_steps: of Adam, to fit each example's own guide for the split.
         reference_examples: how many examples, spread over the data, get a reference posterior.
         reference_draws: for each of its 8 chains, after a warm-up of the same length.

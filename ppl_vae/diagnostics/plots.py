@@ -27,7 +27,7 @@ STYLE = {
     "axes.spines.right": False,
     "legend.frameon": False,
 }
-MOST_BARS, MOST_CURVES, MOST_POINTS, WORST = 500, 100, 400, 8
+MOST_CURVES, MOST_POINTS, WORST = 100, 400, 8
 
 
 def _spread(count: int, most: int) -> np.ndarray:

@@ -39,7 +39,7 @@ def simulate(subject: Subject, count: int) -> Simulation:
     """Draw (y, z) from P_gen. Conditioning arguments keep the values of the real examples."""
     _require_drawable(subject)
     feeds, layout = feeds_of(subject.data), subject.data.layout
-    if {name for feed in feeds.whole.values() for name in feed.sites} != set(layout.observed):
+    if feeds.placed != set(layout.observed):
         raise Unavailable("the model computes its observations from the data")
     template = subject.take(np.arange(count) % len(subject))
     values = sampling.over_rows(template.data, sampling.decode, ((), (), ()), {}, subject.seed())

@@ -11,7 +11,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from ppl_vae.backends import Array, Arrays, Backend, Batch
-from ppl_vae.backends.calculus import Calculus, get_calculus
+from ppl_vae.backends.calculus import Calculus
 from ppl_vae.backends.site import Site, move_axis
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.programs import Programs
@@ -40,7 +40,7 @@ class Kernels:
     def __init__(self, data: Admitted) -> None:
         self.runtime, self.role, self.layout = data.runtime, data.role, data.layout
         self.ppl: Backend = data.runtime.ppl
-        self.calculus: Calculus = get_calculus(self.ppl.name)
+        self.calculus: Calculus = self.ppl.calculus
         self.xp = self.ppl.xp
 
     def programs(self, inputs: Inputs) -> Programs:

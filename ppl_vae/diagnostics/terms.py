@@ -34,8 +34,6 @@ def model_density(
 
     grid = run_states(replace(programs, guide=lambda *_: None), batch, values, densities)
     terms = [grid.term(trace.sites[name], x) for name, x in grid.arrays.items()]
-    rest, local = (
-        grid.eliminate(terms, range(len(grid.marked)))[0],
-        trace.sites[grid.marked[0].name],
-    )
+    rest = grid.eliminate(terms, range(len(grid.marked)))[0]
+    local = trace.sites[grid.marked[0].name]
     return total(sum_to_plate(xp, local, term.array[None], plate)[0] for term in rest), trace

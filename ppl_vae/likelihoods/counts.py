@@ -7,7 +7,6 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from ppl_vae.backends import Array, Backend
-from ppl_vae.backends.calculus import get_calculus
 from ppl_vae.backends.density import Density
 from ppl_vae.likelihoods.base import GAIN, Likelihood
 from ppl_vae.likelihoods.stirling import HALF_LOG_TAU, deviance, stirling_error
@@ -43,7 +42,7 @@ class PoissonCounts(Density):
 
     def draw(self, shape: tuple[int, ...]) -> Array:
         ppl, rate = self.ppl, clipped(self.ppl.xp, self.rate(shape), 0.0, LARGEST_DRAWN_RATE)
-        return ppl.xp.astype(get_calculus(ppl.name).draw(ppl.dist.Poisson(rate)), rate.dtype)
+        return ppl.xp.astype(ppl.calculus.draw(ppl.dist.Poisson(rate)), rate.dtype)
 
     def mean(self) -> Array:
         return self.ppl.xp.exp(self.log_mean)
@@ -76,7 +75,7 @@ class NegativeBinomialCounts(PoissonCounts):
 
     def rate(self, shape: tuple[int, ...]) -> Array:
         r = self.ppl.xp.broadcast_to(self.r, shape)
-        return super().rate(shape) * get_calculus(self.ppl.name).draw(self.ppl.dist.Gamma(r, r))
+        return super().rate(shape) * self.ppl.calculus.draw(self.ppl.dist.Gamma(r, r))
 
 
 class ZeroInflatedCounts(Density):

@@ -7,7 +7,6 @@ from typing import Any
 from array_api_compat import array_namespace
 
 from ppl_vae.backends import Array, Backend
-from ppl_vae.backends.calculus import get_calculus
 from ppl_vae.backends.density import Density
 from ppl_vae.likelihoods.normal import Normal
 
@@ -33,7 +32,7 @@ class StudentValues(Density):
     def draw(self, shape: tuple[int, ...]) -> Array:
         ppl, loc = self.ppl, self.ppl.xp.broadcast_to(self.loc, shape)
         half = ppl.xp.full_like(loc, self.df / 2)
-        precision = get_calculus(ppl.name).draw(ppl.dist.Gamma(half, half))
+        precision = ppl.calculus.draw(ppl.dist.Gamma(half, half))
         return loc + self.scale * ppl.normal(loc) / ppl.xp.sqrt(precision)
 
     def mean(self) -> Array:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from ppl_vae.backends import Array
-from ppl_vae.backends.calculus import get_calculus
 from ppl_vae.errors import ProgramError, require_choice, require_count
 from ppl_vae.nets.arithmetic import positive
 from ppl_vae.nets.flows import CouplingFlow
@@ -56,7 +55,7 @@ class FlowHead(Head):
         self.flow = CouplingFlow(rng, size, self.extra, layers, max(32, 2 * size))
 
     def __call__(self, output: Any) -> Any:
-        return get_calculus(self.ppl.name).flow(*self.parts(output), self.flow)
+        return self.ppl.calculus.flow(*self.parts(output), self.flow)
 
 
 def make_head(

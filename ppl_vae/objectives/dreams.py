@@ -13,6 +13,7 @@ from ppl_vae.backends.site import Site, pad_right
 from ppl_vae.core.admitted import Admitted
 from ppl_vae.core.feeds import Feed, Feeds, feeds_of, observed_values, rows_first
 from ppl_vae.core.programs import Programs
+from ppl_vae.core.table import counts_for_rows
 from ppl_vae.data import perturbed
 from ppl_vae.errors import ProgramError
 
@@ -39,7 +40,7 @@ class Dreamer:
         sites = {
             name: site
             for name, site in trace.of_kind("observed").items()
-            if site.plate(programs.plate) and not site.training_only
+            if counts_for_rows(site, programs.plate)
         }
         masked = any(site.mask is not None for site in sites.values())
         if masked:
@@ -105,7 +106,7 @@ def make_dreamer(data: Admitted, to_arguments: ToArguments | None) -> Dreamer:
     if to_arguments:
         _check_mapping(data, dreamer)
         return dreamer
-    placed = {name for feed in feeds.whole.values() for name in feed.sites}
+    placed = feeds.placed
     for name in (name for name in layout.observed if name not in placed):
         raise ProgramError(
             f"Site {name!r} does not observe an argument as it is, reshaped or sliced, so its "

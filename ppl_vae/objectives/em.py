@@ -137,12 +137,10 @@ class EMVAE(Objective):
         xp = programs.ppl.xp
 
         def one(_: object) -> Array:
-            sites = programs.trace(programs.guide, *dreamer.dream(programs, batch)).of_kind(
-                "latent"
-            )
+            guide = programs.trace(programs.guide, *dreamer.dream(programs, batch))
             return total(
                 sum_to_plate(xp, site, site.log_density[None], programs.plate)[0]
-                for site in sites.values()
+                for site in guide.of_kind("latent").values()
             )
 
         return xp.mean(programs.ppl.vectorize(one, {}, self.dreams, "different"), axis=0)

@@ -91,7 +91,7 @@ def as_objective(ppl: Backend, candidate: Any) -> Objective:
     if facts is None:
         raise TypeError(
             f"The objective must be pv.ELBO(), pv.IWAE(...), pv.EMVAE() or one of "
-            f" {ppl.name}'s own ELBO objects, not "
+            f"{ppl.name}'s own ELBO objects, not "
             f"{candidate!r}."
         )
     return Stock(candidate, facts)

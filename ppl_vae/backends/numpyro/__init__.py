@@ -9,7 +9,9 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
+from ppl_vae.backends.calculus import Calculus
 from ppl_vae.backends.numpyro import density, kernels, modules, sites, stock, team, transforms
+from ppl_vae.backends.numpyro.calculus import NumPyroCalculus
 from ppl_vae.backends.numpyro.engine import NumPyroEngine
 from ppl_vae.backends.numpyro.optimizers import make_optimizer
 from ppl_vae.backends.numpyro.rewrites import in_bf16
@@ -23,6 +25,7 @@ class NumPyroBackend:
     xp: Any = jnp
     dist: Any = dist
     nn: Any = kernels
+    calculus: Calculus = NumPyroCalculus()
 
     sample = staticmethod(numpyro.sample)
     plate = staticmethod(numpyro.plate)

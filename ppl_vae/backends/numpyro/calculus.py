@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import biject_to, constraints
 
-from ppl_vae.backends.calculus import Calculus, Classes, Move, Warp, innermost, rebuilt
+from ppl_vae.backends.calculus import Classes, Move, Warp, innermost, rebuilt
 from ppl_vae.backends.numpyro.sites import CATEGORICAL, WRAPPERS
 from ppl_vae.backends.numpyro.transforms import loop
 from ppl_vae.backends.site import Site, base_of, unwrap
@@ -77,7 +77,3 @@ class NumPyroCalculus:
         inner = self.shifted(base.base_dist.expand(units), move)
         inner = inner.to_event(len(inner.batch_shape) - len(units))
         return dist.TransformedDistribution(inner, base.transforms)
-
-
-def calculus() -> Calculus:
-    return NumPyroCalculus()

@@ -10,8 +10,10 @@ import pyro.distributions as dist
 import torch
 from torch.utils._pytree import tree_map_only
 
+from ppl_vae.backends.calculus import Calculus
 from ppl_vae.backends.protocol import Array, Backend
 from ppl_vae.backends.pyro import density, kernels, loops, params, sites, stock, team, transforms
+from ppl_vae.backends.pyro.calculus import PyroCalculus
 from ppl_vae.backends.pyro.engine import PyroEngine
 from ppl_vae.backends.pyro.optimizers import make_optimizer
 from ppl_vae.backends.pyro.precision import InBF16, in_tf32
@@ -24,6 +26,7 @@ class PyroBackend:
     xp: Any = xp
     dist: Any = dist
     nn: Any = kernels
+    calculus: Calculus = PyroCalculus()
 
     sample = staticmethod(pyro.sample)
     plate = staticmethod(pyro.plate)

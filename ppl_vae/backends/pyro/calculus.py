@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import biject_to, constraints, transform_to
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from ppl_vae.backends.calculus import Calculus, Classes, Move, Warp, innermost, rebuilt
+from ppl_vae.backends.calculus import Classes, Move, Warp, innermost, rebuilt
 from ppl_vae.backends.pyro.sites import WRAPPERS, OutOfPlaceNoise
 from ppl_vae.backends.pyro.traced import Traced, apart
 from ppl_vae.backends.site import Site, base_of, unwrap
@@ -102,7 +102,3 @@ class PyroCalculus:
         inner = self.shifted(base.base_dist.expand(units), move)
         inner = stock.Independent(inner, len(inner.batch_shape) - len(units))
         return dist.TransformedDistribution(inner, base.transforms)
-
-
-def calculus() -> Calculus:
-    return PyroCalculus()

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from ppl_vae.backends.protocol import Arrays
 from ppl_vae.backends.pyro.optimizers import step_together
 from ppl_vae.backends.pyro.replay import Replayed
+from ppl_vae.backends.pyro.store import PyroStore
 from ppl_vae.backends.pyro.traced import Traced, apart
 from ppl_vae.backends.reachable import Watch
 from ppl_vae.backends.stepper import ScriptLoss
@@ -43,7 +44,7 @@ class Form:
         self, script: ScriptLoss, sources: tuple[Any, ...], leaves: list[Any], structure: Any,
         varying: Collection[int],
     ) -> None:  # fmt: skip
-        self.store: Any = script.store
+        self.store = cast(PyroStore, script.store)
         self.trained, self.steps = script.trained.intersection(self.store.sites.used), 0
         self.places = [i for i, x in enumerate(leaves) if torch.is_tensor(x) or i in varying]
         self.zeros: dict[str, tuple[Tensor, int]] = {}

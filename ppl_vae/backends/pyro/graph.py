@@ -13,6 +13,12 @@ from torch.fx.node import map_arg
 aten = torch.ops.aten
 # Each call of these makes memory that a kernel may write to without declaring it.
 FRESH = {aten.clone, aten.empty, aten.empty_like, aten.new_empty, aten.native_batch_norm}
+UNDECLARED_VIEWS = {
+    aten._unsafe_view,
+    aten.unsafe_chunk,
+    aten.unsafe_split,
+    aten.unsafe_split_with_sizes,
+}
 NEUTRAL = {aten.mul: 1, aten.div: 1, aten.pow: 1}
 SHAPED_LIKE = {aten.ones_like, aten.zeros_like, aten.full_like, aten.new_ones, aten.new_zeros}
 MOST_FOLDED_VALUES = 2**16
@@ -37,7 +43,7 @@ def _written(node: Node) -> list[Node]:
 
 def _may_alias_input(node: Node) -> bool:
     schema = getattr(node.target, "_schema", None)
-    if schema is None or node.target is aten._unsafe_view.default:
+    if schema is None or _family(node) in UNDECLARED_VIEWS:
         return node.op == "call_function"
     return any(result.alias_info for result in schema.returns)
 

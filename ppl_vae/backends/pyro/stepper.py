@@ -87,9 +87,8 @@ class Stepper:
         self, sources: tuple[Any, ...], leaves: list[Any], structure: Any, varying: set[int]
     ) -> Form | None:
         try:
-            script = self.prepare(
-                *tree_unflatten(leaves, structure), pyro.infer.is_validation_enabled()
-            )
+            args, kwargs = tree_unflatten(leaves, structure)
+            script = self.prepare(args, kwargs, pyro.infer.is_validation_enabled())
             if not isinstance(script, str):
                 return Form(script, sources, leaves, structure, varying)
         except Exception as error:  # stock steps have taken these programs so far
