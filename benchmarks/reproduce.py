@@ -37,9 +37,9 @@ BEST = [Stage(1, 120, 3e-3), Stage(5, 30, 1e-3)]
 ROWS = {
     "vae": Row(86.76, one_layer, [Stage(1, 1100, 3e-3)]),
     "iwae": Row(
-        84.78, one_layer, [Stage(1, 400, 4e-3), Stage(5, 350, 2e-3), Stage(50, 25, 5e-4, 50)]
+        84.78, one_layer, [Stage(1, 300, 4e-3), Stage(5, 300, 2e-3), Stage(50, 22, 5e-4, 50)]
     ),
-    "two-layer": Row(85.33, two_layers, [Stage(1, 800, 3e-3)]),
+    "two-layer": Row(85.33, two_layers, [Stage(1, 600, 3e-3)]),
     # Norouzi, Fleet and Norouzi's (2020) gated MLPs.
     "best": Row(84.45, best, BEST),
     "fashion": Row(228.70, best, BEST),

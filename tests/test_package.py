@@ -85,7 +85,7 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
     assert "ELBO" in python("-c", code, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("page", ["data", "tables", "long-runs", "families"])
+@pytest.mark.parametrize("page", ["data", "tables", "long-runs", "families", "training"])
 def test_the_code_on_data_and_families_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     text = (ROOT / "docs" / f"{page}.md").read_text()

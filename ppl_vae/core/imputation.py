@@ -149,7 +149,7 @@ def impute(data: Admitted, draws: int, mean: bool, seed: int) -> Columns:
     data.layout.require_per_example("impute")
     sampling.refuse_leaks(data, "impute")
     feeds, observed = feeds_of(data).whole, data.layout.observed
-    if not observed or {name for feed in feeds.values() for name in feed.sites} != set(observed):
+    if not observed or feeds_of(data).placed != set(observed):
         raise ProgramError(
             "impute needs a model that observes its arguments as they are, reshaped or sliced."
         )
