@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 from support import LinearGaussian, assert_close, bits, row_counter, sgd, weights_of
 from test_contract import CASES, build, examples
@@ -71,7 +72,9 @@ def noise_of_the_cpu(backend):
     return stack
 
 
-@pytest.mark.parametrize("objective", [pv.ELBO(), pv.IWAE(4), pv.EMVAE(4, wake=0.5)], ids=repr)
+@pytest.mark.parametrize(
+    "objective", [pv.ELBO(), pv.IWAE(4), pv.EMVAE(4, wake=0.5)], ids=["elbo", "iwae", "em"]
+)
 @pytest.mark.parametrize("name", CASES)
 def test_every_family_and_objective_steps_as_on_the_cpu(ppl, name, objective):
     def run(device, **options):
@@ -81,8 +84,8 @@ def test_every_family_and_objective_steps_as_on_the_cpu(ppl, name, objective):
         )
         return weights_of(vae) | {"loss": history.loss}, history
 
-    if name.startswith("vq") and isinstance(objective, pv.EMVAE):
-        pytest.skip("these encoders cannot learn from dreams")
+    if name in ("diffusion", "autoregressive", "vq") and isinstance(objective, pv.EMVAE):
+        objective = pv.EMVAE(4, phases="M")  # these encoders have nothing to learn from dreams
     with noise_of_the_cpu(ppl.name):
         eager = {"steps": 2, "optimizer": sgd(ppl, 0.01), "fast": ppl.name != "pyro"}
         assert_close(run("cuda", **eager)[0], run("cpu", **eager)[0], 1e-3)
@@ -130,6 +133,14 @@ assert free > total / 2
 def test_both_back_ends_share_one_card_unasked(backend):
     plain = {key: x for key, x in os.environ.items() if not key.startswith("XLA_")}
     subprocess.run([sys.executable, "-c", SHARING], env=plain, check=True)
+
+
+def test_a_table_scores_as_on_the_cpu(backend):
+    frame = pd.DataFrame({"x": np.arange(99) % 7 / 2, "kind": list("abc") * 33})
+    vae = models.TabularVAE.from_frame(frame, backend=backend)
+    assert pv.fit(vae, frame, steps=100, progress=False).mode in ("CUDA graph", "compiled")
+    z = vae.encode(frame)
+    assert_close(*(pv.log_densities(vae.to(device), frame, z).model for device in ("cuda", "cpu")))
 
 
 def test_streamed_blocks_reach_the_captured_step(ppl):

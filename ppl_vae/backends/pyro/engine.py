@@ -1,6 +1,5 @@
 """The training loop on torch: a traced step, replayed as a CUDA graph on a GPU."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -22,11 +21,10 @@ from ppl_vae.backends.protocol import (
 )
 from ppl_vae.backends.pyro.optimizers import Native, laid_out
 from ppl_vae.backends.pyro.replay import Replayed
-from ppl_vae.backends.pyro.traced import Traced, first_difference
+from ppl_vae.backends.pyro.traced import Traced, first_difference, without
 from ppl_vae.backends.pyro.transforms import isolated, reseed
 from ppl_vae.backends.reachable import Watch
 from ppl_vae.backends.team import Team
-from ppl_vae.errors import EagerWarning
 
 
 def _gradient_of(loss: Loss) -> Gradient:
@@ -139,7 +137,7 @@ class PyroEngine:
         fuse, calls = self.effort.fuse, self.effort.calls
         if fuse or (fuse is None and self.gradient.repays_fusing(calls)):
             self.with_inputs(self.gradient.fuse, rows, row_mask, rates)
-        if self.gradient.can_be_captured() and self.team.size == 1 and not self.native_optimizers():
+        if self.team.size == 1 and not self.native_optimizers() and self.gradient.can_be_captured():
             saved, inputs = self.snapshot(), (rows, row_mask, rates)
 
             def metrics_of(step: Callable[..., Tensor]) -> Tensor:
@@ -152,11 +150,11 @@ class PyroEngine:
                 differ = first_difference([metrics_of(self.replay)], [metrics_of(self.advance)])
                 fault = differ and "its replay gives another loss"
             except RuntimeError as error:  # some kernels read the host
-                fault = str(error).partition("\n")[0]
+                fault = str(error)
             self.restore(saved)
             if fault:
                 self.cuda_graph = None
-                warnings.warn(f"Running without a CUDA graph: {fault}.", EagerWarning, stacklevel=2)
+                without("a CUDA graph", fault)
 
     def replay(self, *inputs: Tensor) -> Tensor:
         return self.cuda_graph(*inputs).clone()

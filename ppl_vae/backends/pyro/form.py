@@ -1,7 +1,6 @@
 """One trace of a script's loss and gradients, for arguments of one form."""
 
 import math
-import warnings
 from collections.abc import Callable, Collection
 from typing import Any, cast
 
@@ -14,10 +13,9 @@ from ppl_vae.backends.protocol import Arrays
 from ppl_vae.backends.pyro.optimizers import step_together
 from ppl_vae.backends.pyro.replay import Replayed
 from ppl_vae.backends.pyro.store import PyroStore
-from ppl_vae.backends.pyro.traced import Traced, apart
+from ppl_vae.backends.pyro.traced import Traced, apart, without
 from ppl_vae.backends.reachable import Watch
 from ppl_vae.backends.stepper import ScriptLoss
-from ppl_vae.errors import EagerWarning
 
 STEPS_BETWEEN_CHECKS = 256
 Inputs = tuple[Arrays, Arrays, list[Tensor]]
@@ -89,10 +87,10 @@ class Form:
             self.call = lambda *inputs: replayed(*(x.detach() for x in tree_leaves(inputs)))
             fault = self.traced.difference(self.call, *inputs) and "its replay gives another result"
         except RuntimeError as error:  # some kernels read the host
-            fault = str(error).partition("\n")[0]
+            fault = str(error)
         if fault:
             self.call = self.traced
-            warnings.warn(f"Running without a CUDA graph: {fault}.", EagerWarning, stacklevel=2)
+            without("a CUDA graph", fault)
 
     def step(self, leaves: list[Any], optim: Any) -> float | None:
         """The loss, or None if nothing was done, and a stock step must take over."""

@@ -133,8 +133,10 @@ def fold_constants(module: GraphModule) -> GraphModule:
     return module
 
 
-def is_folded(node: Node) -> bool:
-    return node.op == "get_attr" and str(node.target).startswith("_folded_")
+def comes_from_the_host(node: Node) -> bool:
+    """Whether it brings in a value from the CPU that may differ on the next call."""
+    held = node.op in ("placeholder", "get_attr") and not str(node.target).startswith("_folded_")
+    return (held or _is_random(node)) and getattr(node.meta.get("val"), "is_cpu", False)
 
 
 def _constant(module: GraphModule, node: Node, known: dict[Node, Tensor]) -> Tensor | None:

@@ -1,6 +1,5 @@
 """A loop of equal steps, as in sampling; see `Backend.loop`."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +8,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ppl_vae.backends.pyro.replay import WARM_UP, on_stream_of
+from ppl_vae.backends.pyro.traced import without
 from ppl_vae.backends.pyro.transforms import under_vmap
-from ppl_vae.errors import EagerWarning
 
 
 def loop(times: int, body: Callable[[Tensor, Any], Any], state: Any) -> Any:
@@ -23,8 +22,7 @@ def loop(times: int, body: Callable[[Tensor, Any], Any], state: Any) -> Any:
         try:
             return _replayed(body, indices[WARM_UP].clone(), state, times - WARM_UP)
         except RuntimeError as error:  # users' networks may read the host
-            reason = str(error).partition("\n")[0]
-            warnings.warn(f"Sampling without a CUDA graph: {reason}.", EagerWarning, stacklevel=2)
+            without("a CUDA graph", error)
     for index in indices[WARM_UP:]:
         state = body(index, state)
     return state

@@ -19,7 +19,7 @@ from torch.utils._pytree import (
 
 from ppl_vae.backends.protocol import Program
 from ppl_vae.backends.pyro import fusion
-from ppl_vae.backends.pyro.graph import fold_constants, is_folded, merge_repeats
+from ppl_vae.backends.pyro.graph import comes_from_the_host, fold_constants, merge_repeats
 from ppl_vae.backends.pyro.onednn import with_onednn
 from ppl_vae.backends.pyro.transforms import forked, generators, reseed
 from ppl_vae.backends.reachable import python_state
@@ -63,6 +63,11 @@ def first_difference(ours: Any, reference: Any, tolerance: float | None = None) 
         if x.shape != y.shape or not torch.allclose(x, y, rtol=0, atol=room, equal_nan=True):
             return keystr(path[-1:]) or "the result"
     return None
+
+
+def without(speedup: str, reason: object) -> None:
+    first_line = str(reason).partition("\n")[0]
+    warnings.warn(f"Running without {speedup}: {first_line}.", EagerWarning, stacklevel=3)
 
 
 def apart(x: Tensor) -> Tensor:
@@ -126,7 +131,7 @@ class Traced:
         except Exception as error:  # as on a machine without a C++ compiler
             fault = _first_sentence(error)
         if fault:
-            warnings.warn(f"Running without fused kernels: {fault}.", EagerWarning, stacklevel=2)
+            without("fused kernels", fault)
         else:
             self.tuned, self.fused = compiled, True
 
@@ -139,8 +144,9 @@ class Traced:
         """A CUDA graph would freeze a number on the host, which only a constant can bear."""
         if self.graph is None or self.device.type != "cuda":
             return False
-        nodes = (node for node in self.module.graph.nodes if not is_folded(node))
-        return not any(getattr(node.meta.get("val"), "is_cpu", False) for node in nodes)
+        if frozen := any(map(comes_from_the_host, self.module.graph.nodes)):
+            without("a CUDA graph", "the programs read a tensor that is on the CPU")
+        return not frozen
 
     def repeatably(self, fn: Callable[..., Any], *inputs: Any) -> Any:
         """Call `fn` on the same noise each time, and leave the generators where they were."""
