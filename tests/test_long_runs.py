@@ -148,7 +148,7 @@ def test_another_run_or_a_damaged_one_is_refused_and_kept(fit, tmp_path):
     for change, message in [
         ({"latent": 3}, "latent is 2 there, and 3 here"),
         ({"data": bits(seed=1)}, "checksum"),
-        ({"steps": 4}, "cosine from 0.002 over 3 steps"),
+        ({"steps": 4}, "cosine from 0.004 over 3 steps"),
         ({"objective": pv.IWAE(2)}, "objective"),
         ({"batch_size": 4}, "rows of a step"),
         ({"folder": "saved"}, "holds a saved VAE"),
