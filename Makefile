@@ -18,7 +18,7 @@ test-gpu: $(READY)
 docs: $(READY)
 	rm -rf build/manual && mkdir -p build/manual
 	cp -r README.md CHANGELOG.md docs examples build/manual
-	$(BIN)/mkdocs build --strict --quiet
+	$(BIN)/mkdocs build --strict
 
 lint: $(READY)
 	$(BIN)/ruff check .

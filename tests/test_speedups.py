@@ -269,7 +269,7 @@ def test_a_family_takes_numpy_data_under_stock_svi(ppl):
 
 
 def test_the_benchmark_runs_and_its_contenders_agree():
-    command = [sys.executable, "benchmarks/speed", "short", "--quick", "--only", "37-5: **fit"]
+    command = [sys.executable, "benchmarks/speed", "short", "--quick", "--only", "37-5: ..fit"]
     root = Path(__file__).parent.parent
     output = subprocess.run(command, cwd=root, check=True, capture_output=True, text=True).stdout
     assert output.count("| **") == 2 and "DIFFERS" not in output

@@ -8,6 +8,7 @@ import importlib
 import multiprocessing
 import os
 import queue
+import re
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -31,7 +32,7 @@ PARTS = {
 
 parser = argparse.ArgumentParser(prog="python benchmarks/speed", description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
-parser.add_argument("--only", default="", help="the jobs whose names hold this, as 'numpyro'")
+parser.add_argument("--only", default="", help="a pattern of the jobs' names, as 'numpyro'")
 parser.add_argument("--rounds", type=int, default=1, help="turns, of which the median counts")
 parser.add_argument("--jobs", type=int, default=1, help="at once, each on its share of the cores")
 parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it works")
@@ -72,6 +73,8 @@ with tempfile.TemporaryDirectory() as cache, ThreadPoolExecutor(args.jobs) as th
     for part in args.parts or PARTS:
         module, function = PARTS[part].split(".")
         jobs = getattr(importlib.import_module(module), function)(settings)
-        found = list(threads.map(rows_of, [j for j in jobs if args.only in j.name] * args.rounds))
+        found = list(
+            threads.map(rows_of, [j for j in jobs if re.search(args.only, j.name)] * args.rounds)
+        )
         sound &= print_tables([row for rows in found for row in rows or ()]) and None not in found
 sys.exit(not sound)
