@@ -94,6 +94,8 @@ def _rows(family: str, backend: str, size: str, settings: Settings) -> list[Row]
         own = table(name, "an example", tolerance)
         rows.append(of_calls(own, backend, lambda call=call: _size(call()), units, again=1))
     for name, objective in OBJECTIVES.items():
+        if family == "VQVAE" and isinstance(objective, pv.EMVAE):
+            objective = pv.EMVAE(4, phases="M")  # a hard encoder has no density to fit
         if name == "ELBO" or not vae.refusal:
             options = {"epochs": 3, "batch_size": batch, "lr": 3e-4, "curve": "elbo"}
             train = functools.partial(
