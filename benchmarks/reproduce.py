@@ -7,18 +7,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import idx
+import numpy as np
 
 import ppl_vae as pv
 from ppl_vae.models import GaussianVAE, HierarchicalVAE
 
-BATCH, WARMUP, HELD_OUT = 250, 3000, 5000
+BATCH, RISE, WARMUP, HELD_OUT = 250, 500, 5000, 5000
 
 
 class Stage(NamedTuple):
     particles: int
     """One means the ELBO, with path derivatives and a warm-up of its KL terms."""
     epochs: int
-    peak_rate: float
+    rates: tuple[float, float]
+    """After a short rise, the rate falls from one to the other in a straight line."""
     batch: int = BATCH
 
 
@@ -33,13 +35,17 @@ BURDA = {"hidden": (200, 200), "activation": "tanh"}
 one_layer = functools.partial(GaussianVAE, latent=50, **BURDA)
 two_layers = functools.partial(HierarchicalVAE, latents=(100, 50), step_hidden=(100, 100), **BURDA)
 best = functools.partial(GaussianVAE, prior="mixture")
-BEST = [Stage(1, 120, 3e-3), Stage(5, 30, 1e-3)]
+BEST = [Stage(1, 120, (3e-3, 1e-3)), Stage(5, 30, (1e-3, 0))]
+IWAE = [
+    Stage(1, 250, (3e-3, 2.5e-3)),
+    Stage(5, 320, (2.5e-3, 5e-4)),
+    Stage(20, 60, (5e-4, 1.5e-4), 100),
+    Stage(50, 18, (1.2e-4, 0), 50),
+]
 ROWS = {
-    "vae": Row(86.76, one_layer, [Stage(1, 1100, 3e-3)]),
-    "iwae": Row(
-        84.78, one_layer, [Stage(1, 300, 4e-3), Stage(5, 300, 2e-3), Stage(50, 22, 5e-4, 50)]
-    ),
-    "two-layer": Row(85.33, two_layers, [Stage(1, 600, 3e-3)]),
+    "vae": Row(86.76, one_layer, [Stage(1, 1000, (3e-3, 0))]),
+    "iwae": Row(84.78, one_layer, IWAE),
+    "two-layer": Row(85.33, two_layers, [Stage(1, 800, (2e-3, 0))]),
     # Norouzi, Fleet and Norouzi's (2020) gated MLPs.
     "best": Row(84.45, best, BEST),
     "fashion": Row(228.70, best, BEST),
@@ -68,9 +74,11 @@ wall, cpu = time.perf_counter(), time.process_time()
 for stage in row.stages:
     steps = max(1, round(args.times * stage.epochs * len(train) / stage.batch))
     elbo = pv.ELBO(warmup=min(WARMUP, steps // 10), path_derivative=True)
+    knots = [0, min(RISE, steps / 50), steps]
+    rate = functools.partial(np.interp, xp=knots, fp=[0, *stage.rates])
     history = pv.fit(
         vae, train, elbo if stage.particles == 1 else pv.IWAE(stage.particles),
-        steps=steps, batch_size=stage.batch, lr=stage.peak_rate, schedule="cosine",
+        steps=steps, batch_size=stage.batch, lr=rate,
         precision=args.precision, fuse=True, progress=False,
     )  # fmt: skip
     print(history, flush=True)

@@ -16,7 +16,7 @@ from ppl_vae.data.images import channels_last
 from ppl_vae.errors import DataError
 from ppl_vae.likelihoods import Bernoulli, Likelihood, get_likelihood
 from ppl_vae.models.conditions import Condition
-from ppl_vae.nets import Linear
+from ppl_vae.nets import MLP, Linear
 from ppl_vae.nets.arguments import read_sizes
 from ppl_vae.nets.classes import joined
 from ppl_vae.nets.pairs import Networks
@@ -160,12 +160,21 @@ class Family(VAE):
             )
         return tuple(map(self.condition.checked, self.given, given))
 
+    def last_decoder(self) -> tuple[str, Any]:
+        """The network whose output the likelihood reads, after its module's name."""
+        return "decoder", getattr(self, "decoder", None)
+
     def start(self, batch: Columns) -> None:
-        size = batch[-1] if "size" in self.given else None
-        weights = self.runtime.store.weights
-        for name, value in self.likelihood.start(batch[0], size).items():
-            if not self.ppl.to_numpy(weights[f"likelihood.{name}"]).any():  # or it has been trained
-                self.runtime.store.assign({f"likelihood.{name}": value})
+        """Without the data's mean in its last bias, a decoder spends latents on learning that."""
+        y, size = batch[0], batch[-1] if "size" in self.given else None
+        values = {f"likelihood.{name}": x for name, x in self.likelihood.start(y, size).items()}
+        (module, net), resting = self.last_decoder(), self.likelihood.resting_output(y)
+        if isinstance(net, MLP) and resting is not None and math.prod(net.outputs) == resting.size:
+            values[f"{module}.layers.{len(net.layers) - 1}.bias"] = resting.ravel()
+        store = self.runtime.store
+        for name, value in values.items():
+            if not self.ppl.to_numpy(store.weights[name]).any():  # or it has been trained
+                store.assign({name: value})
 
     def generate(
         self, n: int | None = None, *, like: Any = None, mean: bool = False,
@@ -199,7 +208,7 @@ class Family(VAE):
         if like is not None or given.keys() != wanted.keys():
             raise DataError(
                 f"This VAE is conditioned on {list(wanted)}, and was given {list(given)}. Pass "
-                "each by its name, or else a batch of the data as like=."
+                f"each by its name{'' if like is None else ', and leave like= out'}."
             )
         arrays = []
         for index, (name, example) in enumerate(wanted.items(), 1):

@@ -76,6 +76,9 @@ class HelmholtzMachine(Family, Chain):
         output = self.ppl.module(f"decoder.{level}", self.down[level])(self.code(above, given))
         return self.bits(output) if level else self.bound_likelihood(given)(output)
 
+    def last_decoder(self) -> tuple[str, Any]:
+        return "decoder.0", self.down[0]
+
     def fit_defaults(self, steps: int, trained: int) -> dict[str, Any]:
         """The ELBO's gradient through so many bits is too noisy to train by."""
         return {"objective": EMVAE(5, wake=0.5), "lr": 5e-3}

@@ -85,6 +85,9 @@ class HierarchicalVAE(Family, Chain):
             return self.bound_likelihood(given)(output)
         return normal_head(self.ppl, output, self.latents[level - 1])
 
+    def last_decoder(self) -> tuple[str, Any]:
+        return "decoder.0", self.down[0]
+
     def fit_defaults(self, steps: int, trained: int) -> dict[str, Any]:
         """Without a warm-up, the upper levels collapse before they learn anything."""
         warmup = 0 if trained else steps // 5

@@ -230,3 +230,29 @@ def test_data_that_goes_bad_is_refused_and_changes_no_weight(value):
     with pytest.raises(ValueError, match="Expected"):
         svi.step(Y[0].index_fill(0, torch.tensor(3), value))
     assert torch.equal(programs.decoder.weight, before)
+
+
+@pytest.mark.parametrize("loss", [pyro.infer.Trace_ELBO, pv.ELBO])
+def test_weights_train_and_reach_the_store_whatever_their_layout(loss):
+    runs = []
+    for kind, layout in ((pyro.infer.SVI, lambda x: x), (pv.SVI, lambda x: x.T.contiguous().T)):
+        pyro.clear_param_store()
+        torch.manual_seed(0)
+        programs = Programs()
+        programs.decoder.weight.data = layout(programs.decoder.weight.data)
+        svi = kind(programs.model, programs.guide, adam(), loss())
+        for y in Y:
+            svi.step(y)
+        stored = pyro.param("all$$$decoder.weight")
+        runs.append(
+            {"stored": stored.numpy(force=True), "held": programs.decoder.weight.numpy(force=True)}
+        )
+    assert_close(*runs, 2e-4)
+
+
+def test_the_store_holds_the_module_that_is_trained_and_not_an_earlier_one():
+    for programs in (Programs(), Programs()):
+        svi = pv.SVI(programs.model, programs.guide, adam(), pyro.infer.Trace_ELBO())
+        for y in Y:
+            svi.step(y)
+        assert torch.equal(pyro.param("all$$$decoder.weight"), programs.decoder.weight)

@@ -128,3 +128,18 @@ def test_eager_jax_steps_equal_compiled_ones(ppl, fit):
     for vae, fast in zip(vaes, (True, False), strict=True):
         fit(vae, problem.data(10), steps=3, lr=0.1, fast=fast)
     assert_close(*map(weights_of, vaes))
+
+
+@pytest.mark.parametrize("family", ["GaussianVAE", "HierarchicalVAE", "HelmholtzMachine"])
+def test_a_new_decoder_starts_at_the_log_odds_of_the_values_seen(backend, fit, family):
+    y = f32([[1, 0, np.nan], [1, 0, 1], [1, 1, np.nan], [1, 0, np.nan]])
+    vae = getattr(pv.models, family)(3, 2, missing=True, backend=backend)
+    fit(vae, y, pv.ELBO(), steps=1, lr=0.0)
+    (name,) = (n for n, x in vae.params.items() if n.endswith("bias") and x.any())
+    assert name.startswith("decoder")
+    np.testing.assert_allclose(vae.params[name], np.log([9, 3 / 7, 3]), rtol=1e-6)
+
+    given = getattr(pv.models, family)(3, 2, missing=True, backend=backend)
+    given.set_params({name: f32([0, 2, 0])})
+    fit(given, y, pv.ELBO(), steps=1, lr=0.0)
+    np.testing.assert_array_equal(given.params[name], [0, 2, 0])

@@ -15,13 +15,14 @@ Train = Callable[[Lap], object]
 
 
 class Net(torch.nn.Module):
-    def __init__(self, workload: Any, device: str) -> None:
+    def __init__(self, workload: Any, device: str, contiguous: bool = False) -> None:
         super().__init__()
         self.device, self.held = device, {}
         self.encoder, self.decoder = torch.nn.ParameterDict(), torch.nn.ParameterDict()
         for name, start in workload.weights().items():
             weight = torch.tensor(start, device=device)
             weight = weight.permute(0, 3, 1, 2) if weight.ndim == 4 else weight  # channels last
+            weight = weight.contiguous() if contiguous else weight
             self.held[name] = getattr(self, name[:7])[name] = torch.nn.Parameter(weight)
 
     def registered(self, side: str) -> "Net":
@@ -48,8 +49,9 @@ class Net(torch.nn.Module):
         return torch.zeros(shape, device=self.device)
 
 
-def pyro_programs(workload: Any, device: str) -> tuple[Any, Any]:
-    return programs(workload, pyro, pyro.distributions, Net(workload, device).registered)
+def pyro_programs(workload: Any, device: str, stock: bool = True) -> tuple[Any, Any]:
+    """Stock Pyro trains only contiguous weights."""
+    return programs(workload, pyro, pyro.distributions, Net(workload, device, stock).registered)
 
 
 def loop(task: Task, data: Any, make_step: Callable[[], Callable[[Any], Any]]) -> Train:
@@ -90,7 +92,7 @@ def svi(task: Task, elbo: str = "Trace_ELBO", ours: bool = False) -> Train:
     def make_step() -> Any:
         kind, adam = pv.SVI if ours else pyro.infer.SVI, pyro.optim.Adam({"lr": task.lr})
         loss = getattr(pyro.infer, elbo)(ignore_jit_warnings=True)
-        svi = kind(*pyro_programs(task.workload, task.device), adam, loss)
+        svi = kind(*pyro_programs(task.workload, task.device, not ours), adam, loss)
         return lambda y: svi.step(y) / task.batch
 
     return loop(task, task.data(), make_step)
@@ -163,7 +165,7 @@ def pythae(task: Task) -> Train:
 
 
 def our_vae(workload: Any, device: str) -> pv.VAE:
-    return pv.VAE(*pyro_programs(workload, device))
+    return pv.VAE(*pyro_programs(workload, device, stock=False))
 
 
 def fit(task: Task, objective: Any = None, **options: Any) -> Train:

@@ -57,6 +57,10 @@ class Likelihood(Layer, ABC):
         """Values from a sample of the data, for weights that are otherwise zero at first."""
         return {}
 
+    def resting_output(self, y: np.ndarray) -> np.ndarray | None:
+        """The constant output that fits a sample of the data, where a decoder should start there."""
+        return None
+
     @property
     def depth(self) -> int:
         """The number of `features` of each value. More than one lie along a new last axis."""

@@ -144,11 +144,24 @@ class Params:
         for name, (tensor, constraint) in self.by_name.items():
             store._param_to_name[tensor] = name
             if self.origin == "script":
+                if isinstance(tensor, Parameter):  # no program reads another one under its name
+                    store._params[name] = tensor
                 store._params.setdefault(name, tensor)
                 store._constraints.setdefault(name, constraint)
             elif name not in store or id(store._params[name]) in _published:
                 store._params[name], store._constraints[name] = tensor, constraint
                 _published[id(tensor)] = tensor
+
+
+class Uncopied(Messenger):
+    """Pyro would store a contiguous copy of a channels-last weight, and never train the weight."""
+
+    def _pyro_param(self, msg: dict[str, Any]) -> None:
+        site, init, store = msg["args"][0], (*msg["args"], None)[1], pyro.get_param_store()
+        real = msg["kwargs"].get("constraint", constraints.real) is constraints.real
+        if isinstance(init, Parameter) and real and not init.is_contiguous() and site not in store:
+            store._params[site], store._constraints[site] = init, constraints.real
+            store._param_to_name[init] = site
 
 
 class _Answer(Messenger):

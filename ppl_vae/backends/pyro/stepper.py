@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ppl_vae.backends.protocol import Program
 from ppl_vae.backends.pyro.form import Form
+from ppl_vae.backends.pyro.params import Uncopied
 from ppl_vae.backends.reachable import SCALARS, Watch
 from ppl_vae.backends.stepper import Prepare
 from ppl_vae.errors import EagerWarning
@@ -61,7 +62,10 @@ class Stepper:
         form = self.form_for(leaves, structure) if _plain_call(leaves) else None
         loss = form.step(leaves, self.stock.optim) if form else None
         self.mode = "stock" if form is None or loss is None else "traced"
-        return self.stock.step(*args, **kwargs) if loss is None else loss
+        if loss is not None:
+            return loss
+        with Uncopied():
+            return self.stock.step(*args, **kwargs)
 
     def form_for(self, leaves: list[Any], structure: Any) -> Form | None:
         key = (structure, pyro.infer.is_validation_enabled(), tuple(map(_form_of, leaves)))
