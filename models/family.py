@@ -168,10 +168,11 @@ class Family(VAE):
         """Without the data's mean in its last bias, a decoder spends latents on learning that."""
         y, size = batch[0], batch[-1] if "size" in self.given else None
         values = {f"likelihood.{name}": x for name, x in self.likelihood.start(y, size).items()}
-        (module, net), resting = self.last_decoder(), self.likelihood.resting_output(y)
-        if isinstance(net, MLP) and resting is not None and math.prod(net.outputs) == resting.size:
-            values[f"{module}.layers.{len(net.layers) - 1}.bias"] = resting.ravel()
-        store = self.runtime.store
+        (module, net), store = self.last_decoder(), self.runtime.store
+        if isinstance(net, MLP) and (resting := self.likelihood.resting_output(y)) is not None:
+            bias = f"{module}.layers.{len(net.layers) - 1}.bias"
+            if bias in store.weights and store.weights[bias].shape == (resting.size,):
+                values[bias] = resting.ravel()
         for name, value in values.items():
             if not self.ppl.to_numpy(store.weights[name]).any():  # or it has been trained
                 store.assign({name: value})

@@ -149,6 +149,7 @@ def test_onednn_products_equal_the_plain_ones():
             x @ w,
             torch.addmm(b, x, w.T),
             x.T @ x,
+            x.repeat(4, 1).T @ x.repeat(4, 1)[:, :20],
             wide @ w,
             x[::2] @ w[:, ::2].repeat(1, 3),
         )
@@ -159,6 +160,7 @@ def test_onednn_products_equal_the_plain_ones():
         torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-3)
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
         assert tuned.code.count("then = 'tanh'") == 1  # the mapped layer, with its bias
+        assert "turned_product" in tuned.code
 
 
 def test_literals_are_converted_once_outside_the_graph():

@@ -39,7 +39,7 @@ def ours(images: Any, draws: int, device: str, backend: str) -> Callable[[], flo
 
 
 def _rows(name: str, way: Any, option: Any, settings: Settings) -> list[Row]:
-    count, draws = settings.pick((4, 100), (32, 5000), (512, 5000))
+    count, draws = settings.pick((4, 100), (64, 5000), (512, 5000))
     call = way(bits(count), draws, settings.device, option)
     table = Table(f"{WORKLOAD}, {draws} draws", "an image", 0.005)
     return [of_calls(table, name, call, count, again=3)]

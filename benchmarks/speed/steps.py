@@ -61,7 +61,8 @@ def mlp(settings: Settings) -> list[Job]:
     jobs = []
     for task, on_pyro in (
         (Task(MLP(), 256, steps, 6, device), ON_PYRO),
-        (Task(MLP((37,), 5, "tanh"), 19, 2 * steps, 6, device), None),
+        # It needs more epochs to leave a plateau whatever the seed.
+        (Task(MLP((37,), 5, "tanh"), 19, 2 * steps, 16, device), None),
         (Task(MLP((1100, 700), 90, "silu"), 900, 6, 5, device, 1e-4), None),
     ):
         few = _some(ON_PYRO, "Pyro SVI", "torch by hand", "**fit**")

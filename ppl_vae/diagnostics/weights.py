@@ -17,6 +17,8 @@ from ppl_vae.core.table import tabulate
 from ppl_vae.errors import ProgramError
 from ppl_vae.vae import VAE
 
+CHUNKS_A_BLOCK = 2
+"""Each block runs the encoder anew. Larger ones than this fall out of a CPU's cache."""
 MOST_ROWS_A_BLOCK = 2**16
 MOST_HELD_VALUES = 2**27
 SECONDS_BEFORE_A_BAR = 2
@@ -98,7 +100,7 @@ def blocks(
     It holds the ELBO's terms and the log importance weights, which differ if sites are enumerated,
     and then the KL term of each of `kl_sites`.
     """
-    room = chunk_room(data) // data.layout.values_per_example
+    room = CHUNKS_A_BLOCK * chunk_room(data) // data.layout.values_per_example
     room = min(max(room, 1), MOST_ROWS_A_BLOCK)
     # The encoder runs once a block, so many draws of few rows cost the least.
     size = min(max(min(8, room), room // draws), 2 ** (len(data) - 1).bit_length())

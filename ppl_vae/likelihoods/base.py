@@ -58,7 +58,7 @@ class Likelihood(Layer, ABC):
         return {}
 
     def resting_output(self, y: np.ndarray) -> np.ndarray | None:
-        """The constant output that fits a sample of the data, where a decoder should start there."""
+        """The constant output that fits a sample of the data, if a decoder should start there."""
         return None
 
     @property

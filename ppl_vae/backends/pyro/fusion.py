@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from ppl_vae.backends.pyro.graph import is_view
-from ppl_vae.backends.pyro.onednn import onednn_product, onednn_tanh
+from ppl_vae.backends.pyro.onednn import onednn_product, onednn_tanh, turned_product
 
 # Fixed estimates for a GPU, so that a run never depends on a clock.
 SAVED_A_KERNEL, SAVED_A_VALUE = 1.5e-6, 2e-12
@@ -32,17 +32,21 @@ def repays(module: GraphModule, device: torch.device, calls: float) -> bool:
 # Inductor takes oneDNN's own operator only with constant weights.
 _library = torch.library.Library("ppl_vae", "DEF")
 _library.define('product(Tensor left, Tensor right, Tensor? bias=None, str then="none") -> Tensor')
-_library.impl("product", onednn_product, "CPU")
-_library.impl("product", lambda left, right, *_, **__: left @ right, "Meta")
+_library.define("turned(Tensor left, Tensor right) -> Tensor")
+for _name, _product in (("product", onednn_product), ("turned", turned_product)):
+    _library.impl(_name, _product, "CPU")
+    _library.impl(_name, lambda left, right, *_, **__: left @ right, "Meta")
+_COMPILED_AS = {
+    onednn_product: torch.ops.ppl_vae.product.default,
+    turned_product: torch.ops.ppl_vae.turned.default,
+    onednn_tanh: torch.ops.aten.tanh.default,
+}
 
 
 def fused(module: GraphModule) -> Callable[..., Any]:
     """It draws the same noise as the graph does, so that the two can be compared."""
     graph = copy.deepcopy(module.graph)
     for node in graph.nodes:
-        if node.target is onednn_product:
-            node.target = torch.ops.ppl_vae.product.default
-        elif node.target is onednn_tanh:
-            node.target = torch.ops.aten.tanh.default
+        node.target = _COMPILED_AS.get(node.target, node.target)
     options = {"fallback_random": True}
     return torch.compile(GraphModule(module, graph), fullgraph=True, dynamic=False, options=options)

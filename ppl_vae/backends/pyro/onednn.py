@@ -21,6 +21,16 @@ def onednn_product(
     return torch.ops.mkldnn._linear_pointwise(left, _dense(right).T, bias, then, [], "")
 
 
+def turned_product(left: Tensor, right: Tensor) -> Tensor:
+    """(right' left')', for a weight's gradient over many draws."""
+    return onednn_product(right.T, left.T).T.contiguous()
+
+
+def _copies_less_turned(left: Tensor, right: Tensor) -> bool:
+    """oneDNN copies a transposed matrix on the left, and takes one on the right as it is."""
+    return left.T.is_contiguous() and right.numel() + len(left) * right.shape[1] < left.numel()
+
+
 def onednn_tanh(x: Tensor) -> Tensor:
     return x.reshape(-1).to_mkldnn().tanh_().to_dense().view(x.shape)
 
@@ -38,9 +48,11 @@ def with_onednn(module: GraphModule) -> GraphModule:
         if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
             continue
         *bias, left, right = (part.meta["val"] for part in node.args)
-        if is_faster(left, right) and all(
-            x.shape == right.shape[1:] and x.is_contiguous() for x in bias
-        ):
+        if not is_faster(left, right):
+            continue
+        if not bias and _copies_less_turned(left, right):
+            node.target = turned_product
+        elif all(x.shape == right.shape[1:] and x.is_contiguous() for x in bias):
             node.target, node.args = onednn_product, (*node.args[-2:], *node.args[:-2])
             if not bias:
                 _take_in_bias(node)
