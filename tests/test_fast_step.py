@@ -186,7 +186,7 @@ def test_the_fused_bernoulli_equals_torchs(axes):
 
 
 def test_scoring_many_blocks_is_traced_only_if_that_gives_the_same(monkeypatch):
-    monkeypatch.setitem(pv.core.sampling.VALUES_A_CHUNK, "cpu", 8)
+    monkeypatch.setitem(pv.core.sampling.VALUES_A_CHUNK, "cpu", 4)  # 50 blocks
     y = np.arange(400, dtype=np.float32) / 100
 
     def scored(read):

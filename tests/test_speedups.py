@@ -214,7 +214,7 @@ def test_convolutions_also_run_eagerly_on_numpyro(fit):
 
 
 def test_a_second_call_compiles_nothing(backend, monkeypatch):
-    monkeypatch.setitem(pv.core.sampling.VALUES_A_CHUNK, "cpu", 2**8)
+    monkeypatch.setitem(pv.core.sampling.VALUES_A_CHUNK, "cpu", 2**7)
     vae, y, compiled = models.GaussianVAE(9, 2, hidden=4, backend=backend), bits(100, (9,)), []
     for thing, name in ((traced.Traced, "trace"), (jax._src.compiler, "compile_or_get_cached")):
         real = getattr(thing, name)
