@@ -1,7 +1,6 @@
 """Train one model on dynamically binarized MNIST, and score it on the test set."""
 
 import argparse
-import tempfile
 import time
 from pathlib import Path
 
@@ -16,7 +15,6 @@ parser.add_argument("folder", type=Path, help="holds the four gzipped IDX files"
 parser.add_argument("model", choices=["gaussian", "helmholtz", "semi-supervised"])
 parser.add_argument("objective", choices=["elbo", "stock", "iwae", "em", "weighted-em"])
 parser.add_argument("--backend", choices=["pyro", "numpyro"], default="pyro")
-parser.add_argument("--score-on", choices=["pyro", "numpyro"], help="by way of a checkpoint")
 parser.add_argument("--steps", type=int, default=60_000)
 parser.add_argument("--batch", type=int, default=256)
 parser.add_argument("--lr", type=float, default=2e-3, help="the peak of a cosine")
@@ -49,10 +47,6 @@ started = time.perf_counter()
 options = {"steps": args.steps, "batch_size": args.batch, "lr": args.lr, "schedule": "cosine"}
 print(pv.fit(vae, train, objective, progress=False, **options))
 print(f"Training took {time.perf_counter() - started:.0f} s.", flush=True)
-if args.score_on:
-    with tempfile.TemporaryDirectory() as folder:
-        vae.save(folder)
-        vae = pv.load(folder, args.score_on)
 if args.model == "semi-supervised":
     print(
         f"{np.mean(vae.classify(test) == idx.labels(args.folder, 't10k')):.2%} of test images right"
